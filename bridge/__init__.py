@@ -1,0 +1,38 @@
+"""The ops for torch tensors, and sharing of memory between torch and JAX.
+
+Importing this starts neither a JAX back end nor a CUDA context.
+"""
+
+from pallas_kernels.bridge.api import (
+    best_candidates,
+    dequantize_fp4,
+    fp4_scores,
+    quantize_fp4,
+    select_and_publish,
+    select_dense,
+    select_from_candidates,
+    store_fp4_keys,
+    top_k,
+)
+from pallas_kernels.bridge.dispatch import force_dlpack
+from pallas_kernels.bridge.dlpack import to_jax, to_torch, wrap
+from pallas_kernels.records import PageTable, Selection, TokenTable
+
+__all__ = [
+    "PageTable",
+    "Selection",
+    "TokenTable",
+    "best_candidates",
+    "dequantize_fp4",
+    "force_dlpack",
+    "fp4_scores",
+    "quantize_fp4",
+    "select_and_publish",
+    "select_dense",
+    "select_from_candidates",
+    "store_fp4_keys",
+    "to_jax",
+    "to_torch",
+    "top_k",
+    "wrap",
+]

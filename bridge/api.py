@@ -1,0 +1,118 @@
+"""The public torch functions. Each has the contract of the JAX function of its name, and two more keywords.
+
+`out` has the structure of the result. Selections and candidate lists may have surplus rows and columns, which get -1,
+and either member of a `Selection` may be None. `copy` lets a call that goes through DLPack copy an input that it
+cannot share; kernels launched directly never copy.
+"""
+
+from typing import Any, Literal
+
+from torch import Tensor
+
+from pallas_kernels.bridge.dispatch import call
+from pallas_kernels.fp4 import op as fp4
+from pallas_kernels.indexer import op as indexer
+from pallas_kernels.op import Implementation
+from pallas_kernels.records import Selection, Table
+from pallas_kernels.topk.op import TOP_K
+
+# fmt: off
+
+
+def top_k(
+    scores: Tensor, k: int, lengths: Tensor | None = None, *, starts: Tensor | None = None, return_values: bool = False,
+    offsets: Tensor | None = None, table: Table | None = None,
+    out: Any = None, implementation: Implementation = None, copy: bool = False,
+) -> Any:
+    """See `pallas_kernels.top_k`. Gradients do not flow."""
+    return call(
+        TOP_K, implementation, copy, scores=scores, k=k, lengths=lengths, starts=starts, return_values=return_values,
+        offsets=offsets, table=table, out=out,
+    )
+
+
+def quantize_fp4(
+    x: Tensor, *, ties: Literal["even", "zero"] = "even", implementation: Implementation = None, copy: bool = False
+) -> tuple[Tensor, Tensor]:
+    """See `pallas_kernels.quantize_fp4`."""
+    return call(fp4.QUANTIZE_FP4, implementation, copy, x=x, ties=ties, out=None)
+
+
+def dequantize_fp4(
+    payload: Tensor, scales: Tensor, *, implementation: Implementation = None, copy: bool = False
+) -> Tensor:
+    """See `pallas_kernels.dequantize_fp4`."""
+    return call(fp4.DEQUANTIZE_FP4, implementation, copy, payload=payload, scales=scales, out=None)
+
+
+def store_fp4_keys(
+    cache: Tensor, keys: Tensor, slots: Tensor, *, ties: Literal["even", "zero"] = "even",
+    skip_slot: int | None = None, layer: int | Tensor | None = None,
+    implementation: Implementation = None, copy: bool = False,
+) -> Tensor:
+    """See `pallas_kernels.store_fp4_keys`. Updates `cache` in place and returns it."""
+    return call(
+        fp4.STORE_FP4_KEYS, implementation, copy, cache=cache, keys=keys, slots=slots, ties=ties, skip_slot=skip_slot,
+        layer=layer, out=None,
+    )
+
+
+def fp4_scores(
+    q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None, *,
+    candidates: Tensor | None = None, fill: bool = True,
+    positions: Tensor | None = None, layer: int | Tensor | None = None,
+    out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
+) -> Tensor:
+    """See `pallas_kernels.fp4_scores`. `out` has exactly the result's shape, and any row stride."""
+    return call(
+        fp4.FP4_SCORES, implementation, copy, q=q, weights=weights, cache=cache, table=table, lengths=lengths,
+        candidates=candidates, fill=fill, positions=positions, layer=layer, out=out,
+    )
+
+
+def best_candidates(
+    scores: Tensor, lengths: Tensor, *, num_candidates: int = 2048,
+    out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
+) -> Tensor:
+    """See `pallas_kernels.best_candidates`."""
+    return call(
+        indexer.BEST_CANDIDATES, implementation, copy, scores=scores, lengths=lengths, num_candidates=num_candidates,
+        out=out,
+    )
+
+
+def select_dense(
+    q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None, *, k: int = 512,
+    positions: Tensor | None = None, layer: int | Tensor | None = None,
+    out: Selection | None = None, implementation: Implementation = None, copy: bool = False,
+) -> Selection:
+    """See `pallas_kernels.select_dense`."""
+    return call(
+        indexer.SELECT_DENSE, implementation, copy, q=q, weights=weights, cache=cache, table=table, lengths=lengths,
+        k=k, positions=positions, layer=layer, out=out,
+    )
+
+
+def select_and_publish(
+    q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None, *, k: int = 512,
+    num_candidates: int = 2048, positions: Tensor | None = None, layer: int | Tensor | None = None,
+    out: tuple[Selection, Tensor] | None = None, implementation: Implementation = None, copy: bool = False,
+) -> tuple[Selection, Tensor]:
+    """See `pallas_kernels.select_and_publish`."""
+    return call(
+        indexer.SELECT_AND_PUBLISH, implementation, copy, q=q, weights=weights, cache=cache, table=table,
+        lengths=lengths, k=k, num_candidates=num_candidates, positions=positions, layer=layer, out=out,
+    )
+
+
+def select_from_candidates(
+    q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None,
+    candidates: Tensor | None = None, *, k: int = 512, is_sorted: bool = False,
+    positions: Tensor | None = None, layer: int | Tensor | None = None,
+    out: Selection | None = None, implementation: Implementation = None, copy: bool = False,
+) -> Selection:
+    """See `pallas_kernels.select_from_candidates`."""
+    return call(
+        indexer.SELECT_FROM_CANDIDATES, implementation, copy, q=q, weights=weights, cache=cache, table=table,
+        lengths=lengths, candidates=candidates, k=k, is_sorted=is_sorted, positions=positions, layer=layer, out=out,
+    )

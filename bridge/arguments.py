@@ -1,0 +1,63 @@
+"""Walks an op's arguments, which hold tensors directly, in records or in tuples."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from pallas_kernels.gpu.kernel import Buffer
+from pallas_kernels.records import PageTable, Selection, TokenTable
+
+_RECORDS = (PageTable, TokenTable, Selection)
+
+
+def describe(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:
+    """Appends all that a launch plan depends on to `key`, and the tensors to `tensors`. Runs on every call."""
+    for x in values:
+        if x is None:
+            key.append(None)
+        elif isinstance(x, torch.Tensor):
+            tensors.append(x)
+            key += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+        elif (kind := type(x)) in _RECORDS or kind is tuple:
+            key.append(kind)
+            describe(x if kind is tuple else x.__dict__.values(), key, tensors)
+        else:
+            key += (kind, x)
+
+
+def convert(arguments: dict[str, Any], tensor: Callable[[str, torch.Tensor], Any]) -> dict[str, Any]:
+    """Replaces each tensor with `tensor(its name, it)`, in the order of `describe`."""
+
+    def walk(name: str, x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return tensor(name, x)
+        if type(x) in _RECORDS:
+            return type(x)(**{field: walk(f"{name}.{field}", value) for field, value in vars(x).items()})
+        if type(x) is tuple:
+            return tuple(walk(f"{name}[{i}]", value) for i, value in enumerate(x))
+        if isinstance(x, jax.Array | np.ndarray | list):
+            raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
+        return x.item() if isinstance(x, np.generic) else x
+
+    return {name: walk(name, x) for name, x in arguments.items()}
+
+
+def as_buffers(arguments: dict[str, Any]) -> tuple[dict[str, Any], torch.device]:
+    """The arguments with `Buffer`s, whose handles number the tensors, and the one device that they are on."""
+    seen: list[tuple[str, torch.device]] = []
+
+    def buffer(name: str, x: torch.Tensor) -> Buffer:
+        seen.append((name, x.device))
+        if x.device != seen[0][1]:
+            raise ValueError(f"{name} must be on the same device as {seen[0][0]}, {seen[0][1]}, got {x.device}")
+        if x.device.type not in ("cuda", "cpu"):
+            raise ValueError(f"{name} must be a CUDA or CPU tensor, got one on {x.device}")
+        if not hasattr(jnp, dtype := str(x.dtype).removeprefix("torch.")):
+            raise ValueError(f"{name} has dtype {dtype}, which no op takes")
+        return Buffer(tuple(x.shape), jnp.dtype(dtype), x.stride(), x.data_ptr() & 15, len(seen) - 1)
+
+    return convert(arguments, buffer), seen[0][1] if seen else torch.device("cpu")

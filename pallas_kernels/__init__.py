@@ -1,0 +1,31 @@
+"""Exact, deterministic GPU kernels for long-context LLM serving. For torch tensors, see `pallas_kernels.bridge`."""
+
+from pallas_kernels.api import (
+    best_candidates,
+    default_implementation,
+    dequantize_fp4,
+    fp4_scores,
+    quantize_fp4,
+    select_and_publish,
+    select_dense,
+    select_from_candidates,
+    store_fp4_keys,
+    top_k,
+)
+from pallas_kernels.records import PageTable, Selection, TokenTable
+
+__all__ = [
+    "PageTable",
+    "Selection",
+    "TokenTable",
+    "best_candidates",
+    "default_implementation",
+    "dequantize_fp4",
+    "fp4_scores",
+    "quantize_fp4",
+    "select_and_publish",
+    "select_dense",
+    "select_from_candidates",
+    "store_fp4_keys",
+    "top_k",
+]

@@ -1,0 +1,61 @@
+"""Argument checks that several ops share. Each error names the argument, what it was, and what would work."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pallas_kernels.gpu.kernel import Buffer
+
+INDEX = ("int32", "int64")
+MAX_K = 4096
+MAX_WIDTH = 2**21
+
+
+def array(name: str, x: Any, dtypes: Sequence[str], *shape: int | str) -> Buffer:
+    """Requires an array of the given shape, in which a string stands for any size."""
+    wanted = f"{' or '.join(dtypes)} [{', '.join(map(str, shape))}]"
+    if not isinstance(x, Buffer):
+        raise TypeError(f"{name} must be an array of {wanted}, got {type(x).__name__}")
+    fits = x.ndim == len(shape) and all(isinstance(n, str) or n == m for n, m in zip(shape, x.shape, strict=True))
+    if x.dtype.name not in dtypes or not fits:
+        raise ValueError(f"{name} must be {wanted}, got {x.dtype.name} {list(x.shape)}")
+    return x
+
+
+def optional(name: str, x: Any, dtypes: Sequence[str], *shape: int | str) -> None:
+    if x is not None:
+        array(name, x, dtypes, *shape)
+
+
+def integer(name: str, x: Any, low: int, high: int) -> None:
+    if isinstance(x, bool) or not isinstance(x, int):
+        got = "an array" if isinstance(x, Buffer) else type(x).__name__
+        raise TypeError(f"{name} must be a Python int (static under jax.jit), got {got}")
+    if not low <= x <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {x}")
+
+
+def flag(name: str, x: Any) -> None:
+    if not isinstance(x, bool):
+        raise TypeError(f"{name} must be True or False (static under jax.jit), got {type(x).__name__}")
+
+
+def width(name: str, size: int) -> None:
+    if not 1 <= size <= MAX_WIDTH:
+        raise ValueError(f"{name} must cover from 1 to {MAX_WIDTH} positions a row, got {size}")
+
+
+def unit_stride(name: str, x: Buffer) -> None:
+    if not x.unit_stride:
+        raise ValueError(f"{name} must have stride 1 in its last axis (any row stride works), got strides {x.strides}")
+
+
+def output(name: str, x: Any, dtype: str, rows: int, columns: int, *, exact: bool = False) -> None:
+    """Checks a caller's output, if there is one. Unless `exact`, it may have surplus rows and columns."""
+    if x is None:
+        return
+    x = array(name, x, [dtype], *((rows, columns) if exact else (f"at least {rows}", f"at least {columns}")))
+    if x.shape[0] < rows or x.shape[1] < columns:
+        raise ValueError(f"{name} must be at least [{rows}, {columns}], got {list(x.shape)}")
+    unit_stride(name, x)
+    if x.shape[0] > 1 and x.strides[0] < x.shape[1]:
+        raise ValueError(f"{name} must have rows that do not overlap, got strides {x.strides} for {list(x.shape)}")

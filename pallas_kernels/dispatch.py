@@ -1,0 +1,101 @@
+"""Runs an op on JAX arrays: checks it, then traces its kernels or its reference."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_kernels.gpu.devices import H100, Device
+from pallas_kernels.gpu.jax_launcher import JaxLauncher
+from pallas_kernels.gpu.kernel import Buffer
+from pallas_kernels.op import Implementation, Op, choose
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    device: Device
+    interpreted: bool = False
+
+
+forced_target: contextvars.ContextVar[Target | None] = contextvars.ContextVar("forced_target", default=None)
+
+
+@contextlib.contextmanager
+def targeting(device: Device = H100, *, interpreted: bool) -> Iterator[None]:
+    """Builds kernels for `device` whatever is present: to interpret them on the CPU, or to lower them offline."""
+    token = forced_target.set(Target(device, interpreted))
+    try:
+        yield
+    finally:
+        forced_target.reset(token)
+
+
+def find_target(array: Any = None) -> tuple[Target | None, str | None]:
+    """Where kernels would run for this array (by default, on JAX's default device), or else why they cannot."""
+    if target := forced_target.get():
+        return target, target.device.obstacle
+    if array is not None:
+        device = next(iter(array.devices()))
+    else:
+        default = jax.config.jax_default_device
+        device = jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
+    capability = getattr(device, "compute_capability", "") if device.platform == "gpu" else ""
+    if "." not in capability:
+        return None, f"the kernels need an NVIDIA GPU, and JAX is using {device.device_kind}"
+    major, minor = map(int, capability.split("."))
+    found = Device(device.device_kind, (major, minor), device.core_count, device.shared_memory_per_block_optin)
+    return Target(found), found.obstacle
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray)
+
+
+def _is_placed(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+
+
+def _run(op: Op, target: Target | None, tree: Any, statics: tuple[Any, ...], updated: Any, arrays: list[Any]) -> Any:
+    """`statics` has the leaves of the arguments' `tree`, with None for each of `arrays`."""
+
+    def arguments(convert: Callable[[Any], Any]) -> dict[str, Any]:
+        remaining = map(convert, arrays)
+        others = tree.unflatten([next(remaining) if x is None else x[1] for x in statics])
+        return others | ({} if updated is None else {op.updates: convert(updated)})
+
+    buffers = arguments(lambda x: Buffer.dense(x.shape, x.dtype, x))
+    op.check(**buffers, out=None)
+    if target is None or op.launch is None:
+        return op.reference(**arguments(lambda x: x))
+    launcher = JaxLauncher(target.device, target.interpreted)
+    return jax.tree.map(launcher.result, op.launch(launcher, **buffers, out=None))
+
+
+_run_keeping = jax.jit(_run, static_argnums=(0, 1, 2, 3))
+_run_donating = jax.jit(_run, static_argnums=(0, 1, 2, 3), donate_argnums=4)
+
+
+def check_kinds(op: Op, arguments: dict[str, Any]) -> None:
+    for name, x in arguments.items():
+        if isinstance(x, list | tuple):
+            raise TypeError(f"{name} must not be a {type(x).__name__}; make it an array with jnp.asarray")
+        if any(type(leaf).__module__.startswith("torch") for leaf in jax.tree.leaves(x)):
+            raise TypeError(f"{name} holds a torch tensor; use pallas_kernels.bridge.{op.name} for those")
+
+
+def call(op: Op, implementation: Implementation, *, donate: bool = False, **arguments: Any) -> Any:
+    """`donate` gives up the argument that the op updates, so that even a call outside `jit` works in place."""
+    check_kinds(op, arguments)
+    updated = arguments.pop(op.updates) if op.updates and _is_array(arguments[op.updates]) else None
+    leaves, tree = jax.tree.flatten(arguments)
+    leaves = [x.item() if isinstance(x, np.generic) else x for x in leaves]
+    arrays = [x for x in leaves if _is_array(x)]
+    statics = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
+    target, obstacle = find_target(next(filter(_is_placed, arrays), None))
+    if choose(op, implementation, obstacle) == "xla":
+        target = None
+    return (_run_donating if donate else _run_keeping)(op, target, tree, statics, updated, arrays)

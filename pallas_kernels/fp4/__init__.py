@@ -1,0 +1,1 @@
+"""The paged FP4 key cache: its format, its writer and its scorer."""

@@ -1,0 +1,51 @@
+"""What each query row may see: the cache, its table, its length and its candidates."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from pallas_kernels import tables
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.records import Table
+
+BLOCK = 8
+SLOT_BYTES, PAYLOAD_BYTES = 68, 64
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """Holds `Buffer`s on the host and `Global`s in a kernel; the methods are for the kernel."""
+
+    table: Table
+    lengths: Any
+    from_positions: bool = dataclasses.field(metadata={"static": True})
+    """`lengths` holds token positions."""
+    candidates: Any = None
+    is_sorted: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def rows(self) -> Value:
+        return self.lengths.shape[0]
+
+    def length(self, row: Value) -> Value:
+        """Visible keys; 0 for a row past the last."""
+        given = self.lengths.integer(row, where=row < self.rows)
+        if self.from_positions:
+            given = lanes.divide(lanes.clamp(given, -1, lanes.INT_MAX - 1) + 1, self.table.ratio)
+        return lanes.clamp(given, 0, tables.capacity(self.table))
+
+    def columns(self, length: Value) -> Value:
+        """How many scores a row of this length has. The visible blocks of a sorted list are its first."""
+        if self.candidates is None:
+            return length
+        listed = self.candidates.shape[1]
+        return BLOCK * (lanes.least(listed, lanes.divide_up(length, BLOCK)) if self.is_sorted else listed)
+
+    def block_of(self, row: Value, column: Value, where: Value) -> Value:
+        """The block that holds a column, as listed; -1 where there is none."""
+        if self.candidates is None:
+            return lanes.pick(where, column >> 3, -1)
+        return self.candidates.integer(row, column >> 3, where=where)

@@ -1,0 +1,83 @@
+"""Widens FP4 keys to BF16 in registers, and lays the query out to match.
+
+A lane's 16 payload bytes are one scale group. Each of their words becomes four BF16 pairs, (code p, code p + 4),
+and the query's columns are permuted the same way, so the keys never pass through shared memory.
+"""
+
+from collections.abc import Sequence
+
+from jax import lax
+
+from pallas_kernels.gpu import lanes, tensor_core
+from pallas_kernels.gpu.memory import Global, Shared
+from pallas_kernels.gpu.ptx import Value
+
+HEAD_DIM = 128
+_BOTH_EXPONENTS = 1 << 7 | 1 << 23
+_SIGNS_AND_CODES = lanes.i32(0x81C081C0)
+
+
+def _spread(word: Value) -> list[Value]:
+    """Each code's sign and magnitude bits, moved to a BF16's sign and lowest exponent bits: its value times 2^-126."""
+    pairs = []
+    for signs, magnitudes in ((word << 8, word << 2), (word, lanes.shift_right(word, 6))):
+        two_codes = lanes.merge_bits(0x88008800, signs, magnitudes)
+        pairs += [(two_codes << 4) & _SIGNS_AND_CODES, two_codes & _SIGNS_AND_CODES]
+    return pairs
+
+
+def decode(payloads: Sequence[Sequence[Value]], exponents: Sequence[Value]) -> list[list[Value]]:
+    """Sixteen BF16 pairs for each scale group, given its four words and its E8M0 byte."""
+    groups = [[pair for word in words for pair in _spread(word)] for words in payloads]
+    # One factor undoes the 2^-126 and applies the scale, unless that factor would overflow. Keys above 12 are rare
+    # after an RMSNorm, so they take a branch and a second multiplication.
+    overflows = lanes.largest(exponents) > 128
+
+    def unshrink() -> list[list[Value]]:
+        return [[lanes.multiply_pairs(pair, 253 * _BOTH_EXPONENTS, pure=False) for pair in group] for group in groups]
+
+    groups = lax.cond(overflows, unshrink, lambda: groups)
+    bias = lanes.pick(overflows, 0, 126 * _BOTH_EXPONENTS)
+    scales = [exponent * _BOTH_EXPONENTS + bias for exponent in exponents]
+    return [[lanes.multiply_pairs(pair, scale) for pair in group] for group, scale in zip(groups, scales, strict=True)]
+
+
+def fetch_query(q: Global, thread: Value, heads: int) -> list[list[Value]]:
+    """This thread's eight columns of every eighth head of one row, as words."""
+    column = (thread & 3) * 32 + (thread >> 5) * 8
+    pointers = [q.at(first + (thread >> 2 & 7), column) for first in range(0, heads, 8)]
+    if q.aligned:
+        return [pointer.load(16) for pointer in pointers]
+    values = [[pointer.load(2, offset=i * q.strides[1])[0] for i in range(8)] for pointer in pointers]
+    return [[head[i] | head[i + 1] << 16 for i in range(0, 8, 2)] for head in values]
+
+
+def stage_query(fetched: list[list[Value]], thread: Value, operand: Shared) -> None:
+    """Stores what `fetch_query` read as the tensor cores' right operand."""
+    mine = operand + tensor_core.operand_index(thread >> 2 & 7, (thread >> 5) * 4, thread & 3, HEAD_DIM)
+    for i, words in enumerate(fetched):
+        for code in range(4):
+            pair = lanes.permute_bytes(words[code // 2], words[code // 2 + 2], 0x7632 if code % 2 else 0x5410)
+            mine.store(tensor_core.operand_index(8 * i, code, 0, HEAD_DIM), pair)
+    tensor_core.publish_operand()
+
+
+def fetch_weights(weights: Global, thread: Value, heads: int) -> list[Value]:
+    """The BF16 pairs of one row's head weights that match this thread's columns of the product."""
+    size, pointer = weights.dtype.itemsize, weights.at((thread & 3) * 2)
+    values = [[pointer.load(size, offset=(h + i) * weights.strides[0])[0] for i in (0, 1)] for h in range(0, heads, 8)]
+    if size == 2:
+        return [first | second << 16 for first, second in values]
+    return [lanes.round_to_pair(*(lax.bitcast_convert_type(x, "float32") for x in pair)) for pair in values]
+
+
+def score_tile(keys: Sequence[Sequence[Value]], query: Shared, weights: Sequence[Value]) -> list[Value]:
+    """The float32 scores, before their last rounding, of the two decoded keys that this thread's quad holds."""
+    top, bottom = (
+        [
+            lanes.multiply_pairs(lanes.round_to_pair(*dots[2 * i : 2 * i + 2], relu=True), weight)
+            for i, weight in enumerate(weights)
+        ]
+        for dots in tensor_core.dot_sm90(keys[0], keys[1], query, 8 * len(weights))
+    )
+    return tensor_core.sum_rows(top, bottom)

@@ -1,0 +1,61 @@
+"""Shares rows of uneven length evenly among a fixed grid, from lengths that only the device knows.
+
+The rows' chunks are laid end to end and each block takes an equal stretch. Every warp works this out for itself.
+"""
+
+from collections.abc import Callable
+
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.kernel import Block
+from pallas_kernels.gpu.ptx import Value
+
+_ROW_COST = 2
+"""Starting a row costs about this many chunks, which matters when a batch has many short rows."""
+
+
+def for_each_stretch(
+    block: Block,
+    blocks: int,
+    rows: Value,
+    length: Callable[[Value], Value],
+    chunks: Callable[[Value], Value],
+    work: Callable[[Value, Value, Value, Value], None],
+) -> None:
+    """Calls `work(row, its length, first chunk, end chunk)` for each part of a row that falls to this block.
+
+    `length(row)` must tolerate rows past the last; `chunks(length)` is the size of a row.
+    """
+    lane = block.thread & 31
+
+    def cost(row: Value, n: Value) -> Value:
+        return lanes.pick(row < rows, chunks(n) + _ROW_COST, 0)
+
+    first_lengths = length(lane)
+    mine = lanes.repeat(lane + 32, rows, 32, lambda row, sum_: sum_ + cost(row, length(row)), cost(lane, first_lengths))
+    total = lanes.warp_reduce("add", mine)
+    share = lanes.divide(total, blocks)
+    extra = total - share * blocks
+    begin = block.index * share + lanes.least(block.index, extra)
+    end = begin + share + lanes.pick(block.index < extra, 1, 0)
+    # Waiting blocks of the next kernel would take room from a long run, but their start-up hides behind a short one.
+    pl.when(share < 4)(lanes.admit_next_kernel)
+
+    def batch(state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
+        base, done, lengths = state
+        costs = cost(base + lane, lengths)
+        ends = done + lanes.warp_scan(costs)
+        starts = ends - costs + _ROW_COST
+        touched = lanes.warp_count((costs > 0) & (starts < end))
+
+        @lanes.for_each(lanes.warp_count(ends <= begin), touched)
+        def _(i: Value) -> None:
+            start, n = lanes.shuffle(starts, i), lanes.shuffle(lengths, i)
+            first, stop = lanes.greatest(begin - start, 0), lanes.least(end - start, chunks(n))
+            pl.when(first < stop)(lambda: work(base + i, n, first, stop))
+
+        return base + 32, lanes.shuffle(ends, 31), length(base + 32 + lane)
+
+    lax.while_loop(lambda state: (state[1] < end) & (begin < end), batch, (lanes.i32(0), lanes.i32(0), first_lengths))

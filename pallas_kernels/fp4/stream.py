@@ -1,0 +1,105 @@
+"""Streams one row's keys from the paged cache into shared memory, a chunk of `64 * tiles` columns at a time.
+
+A quad of lanes owns `2 * tiles` consecutive columns of a chunk, two in each tensor-core tile, and copies them itself,
+so only its warp need wait for them. Table entries are read a chunk ahead of the copies, and candidate ids another.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from pallas_kernels import tables
+from pallas_kernels.fp4.context import BLOCK, PAYLOAD_BYTES, SLOT_BYTES, Context
+from pallas_kernels.gpu import lanes, memory
+from pallas_kernels.gpu.memory import Global, Shared
+from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.records import PageTable
+
+THREADS = 128
+_TILE_WORDS = 64 * SLOT_BYTES // 4  # Each thread's two 16-byte payloads, then each quad's two scale words.
+_SCALES = 8 * THREADS
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """The layer of the cache that is being read."""
+
+    pages: Global
+    page_size: int
+    slots: Value
+
+
+class Cursor(NamedTuple):
+    """What a thread has read ahead for the next two chunks to be copied."""
+
+    position: Value
+    """The first of its keys in the next chunk; the row's length if there is none."""
+    entries: list[Value]
+    block: Value
+    """Its block in the chunk after."""
+
+
+def stage_words(tiles: int) -> int:
+    return tiles * _TILE_WORDS
+
+
+class KeyStream:
+    def __init__(
+        self, thread: Value, tiles: int, pool: Pool, context: Context, row: Value, length: Value, stop: Value
+    ) -> None:
+        """Nothing is read from chunk `stop` on."""
+        self.thread, self.tiles, self.pool, self.context, self.row, self.length = (
+            thread,
+            tiles,
+            pool,
+            context,
+            row,
+            length,
+        )
+        self.line = tables.Line.of(context.table, row)
+        self.end = lanes.least(stop * (64 * tiles), context.columns(length))
+        contiguous = isinstance(context.table, PageTable) and context.table.page_size % BLOCK == 0
+        self.run = 2 * tiles if contiguous else 1  # Keys that one table entry locates.
+
+    def column(self, chunk: Value) -> Value:
+        """The first of this thread's quad."""
+        return chunk * (64 * self.tiles) + (self.thread >> 2) * (2 * self.tiles)
+
+    def block(self, chunk: Value) -> Value:
+        column = self.column(chunk)
+        return self.context.block_of(self.row, column, column < self.end)
+
+    def cursor(self, block: Value, following: Value) -> Cursor:
+        listed = lanes.below(block, lanes.divide_up(self.length, BLOCK))
+        position = lanes.pick(listed, block * BLOCK + (self.column(0) & (BLOCK - 1)), self.length)
+        keys = [position + i for i in range(0, 2 * self.tiles, self.run)]
+        return Cursor(position, [self.line.fetch(key, key < self.length) for key in keys], following)
+
+    def copy(self, chunk: Value, cursor: Cursor, stage: Shared) -> tuple[Cursor, Value]:
+        """Starts a chunk's copies as one group. Returns the next cursor, and a bit for each of the quad's visible keys."""
+        size, quarter, visible = self.pool.page_size, self.thread & 3, 0
+        for first, entry in zip(range(0, 2 * self.tiles, self.run), cursor.entries, strict=True):
+            slot = self.line.slot(cursor.position + first, entry)
+            exists = lanes.below(slot, self.pool.slots)
+            page, within = self.pool.pages.at(lanes.divide(slot, size)), slot & (size - 1)
+            payload = page.advance(within * PAYLOAD_BYTES + quarter * 16)
+            for i in range(first, first + self.run):
+                index = i // 2 * _TILE_WORDS + (i % 2 * THREADS + self.thread) * 4
+                stage.copy_from(index, payload, 16, offset=(i - first) * PAYLOAD_BYTES, where=exists)
+            scales = stage + _SCALES + (self.thread >> 2) * 2
+            if self.run == 1:
+                index, source, mine = first // 2 * _TILE_WORDS + first % 2, page.advance(within, 4), quarter == 0
+                count = 1
+            else:  # Each lane copies the scales of one tile.
+                index, source, mine = quarter * _TILE_WORDS, page.advance(within + 2 * quarter, 4), quarter < self.tiles
+                count = lanes.least(self.length - cursor.position, self.run)
+            scales.copy_from(index, source, 4 * min(self.run, 2), offset=size * PAYLOAD_BYTES, where=exists & mine)
+            visible |= lanes.pick(exists, ((1 << count) - 1) << first, 0)
+        memory.commit_copies()
+        return self.cursor(cursor.block, self.block(chunk + 2)), visible
+
+    def read(self, stage: Shared, tile: int) -> tuple[list[list[Value]], list[Value]]:
+        """This lane's scale group of the quad's two keys in a tile: their payload words and scale bytes."""
+        stage += tile * _TILE_WORDS
+        scales = stage + _SCALES + (self.thread >> 2) * 2
+        payloads = [stage.load((i * THREADS + self.thread) * 4, 4) for i in (0, 1)]
+        return payloads, [scales.load_byte(4 * i + (self.thread & 3)) for i in (0, 1)]

@@ -1,0 +1,29 @@
+"""Turns a kernel into something that can be launched without XLA."""
+
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from pallas_kernels.gpu import unstable
+from pallas_kernels.gpu.devices import Device
+from pallas_kernels.gpu.kernel import Kernel
+
+
+def lower(kernel: Kernel, device: Device) -> bytes:
+    """The kernel's serialised Mosaic GPU module. Needs no GPU and starts no JAX back end."""
+    with unstable.lowering_for(device.capability, device.shared_bytes):
+        program = kernel.trace().lower(lowering_platforms=("cuda",)).compiler_ir()
+    modules = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value.startswith("mosaic_gpu"):
+            modules.append(op.attributes["mhlo.backend_config"]["module"].value_bytes)
+        return ir.WalkResult.ADVANCE
+
+    program.operation.walk(visit)
+    (module,) = modules
+    return bytes(module)
+
+
+def compile_kernel(kernel: Kernel, device: Device, device_index: int) -> unstable.Entry:
+    return unstable.load_module(lower(kernel, device), device_index)

@@ -1,0 +1,55 @@
+"""Launches kernels by tracing them into the surrounding JAX function."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.gpu.devices import Device
+from pallas_kernels.gpu.interpreter import interpret
+from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher
+from pallas_kernels.gpu.machine import Region
+
+
+def _interpret(kernel: Kernel, outputs: Sequence[jax.ShapeDtypeStruct], *inputs: Any) -> list[np.ndarray]:
+    # Unwritten output reads as a large positive number in every dtype, so that it would win a selection.
+    results = [np.full(x.size * x.dtype.itemsize, 0x7B, np.uint8).view(x.dtype).reshape(x.shape) for x in outputs]
+    arrays = [np.array(x, order="C") for x in inputs] + results
+    regions = [Region(x.ctypes.data, x.nbytes, i >= len(inputs)) for i, x in enumerate(arrays)]
+    interpret(kernel, [region.address for region in regions], regions)
+    return results
+
+
+class JaxLauncher(Launcher):
+    """A buffer's handle is its JAX array, or None until a kernel has written it."""
+
+    passes_sizes = False
+
+    def __init__(self, device: Device, interpreted: bool) -> None:
+        super().__init__(device)
+        self.interpreted = interpreted
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Buffer:
+        return Buffer.dense(shape, dtype)
+
+    def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+        arrays = [x.handle for x in inputs]
+        if self.interpreted:
+            run = functools.partial(_interpret, kernel, types)
+            results = jax.pure_callback(run, types, *arrays, vmap_method="sequential")
+        else:
+            results = kernel.call(types)(*arrays)
+        # Under `shard_map` a kernel's results would otherwise pass as equal on every device.
+        varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+        for buffer, x in zip(outputs, results, strict=True):
+            missing = tuple(varying - jax.typeof(x).manual_axis_type.varying)
+            buffer.handle = lax.pcast(x, missing, to="varying") if missing else x
+
+    def result(self, buffer: Buffer) -> jax.Array:
+        """The buffer's array. An empty one needed no kernel."""
+        return buffer.handle if all(buffer.shape) else jnp.zeros(buffer.shape, buffer.dtype)

@@ -1,0 +1,225 @@
+"""One description of a launch, for JAX, torch and the interpreter.
+
+An op hands a `Launcher` a kernel body and its operands. Among the operands (any pytree), a `Buffer` reaches the
+body as a `Global`, a `Size` as a number, and anything else as it is, fixed at compile time. Under JAX all sizes are
+constants. A direct launch passes sizes and row strides as arguments, so new shapes seldom need a new kernel.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.devices import Device
+from pallas_kernels.gpu.memory import Global, Pointer, Shared
+from pallas_kernels.gpu.ptx import Value, address_of
+
+GRID_AXIS, CLUSTER_AXIS = "pallas_kernels_block", "pallas_kernels_rank"
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """An array in device memory, whoever owns it. Strides count elements."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    strides: tuple[int, ...]
+    misalignment: int = 0
+    """The address modulo 16."""
+    handle: Any = None
+    """The launcher's own reference to the memory."""
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: Any, handle: Any = None) -> "Buffer":
+        strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        return cls(tuple(shape), np.dtype(dtype), strides, handle=handle)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def aligned(self) -> bool:
+        """See `Global.aligned`."""
+        steps = [stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1]
+        return self.unit_stride and not self.misalignment and all(s * self.dtype.itemsize % 16 == 0 for s in steps)
+
+    @property
+    def unit_stride(self) -> bool:
+        return not self.shape or self.shape[-1] == 1 or 0 in self.shape or self.strides[-1] == 1
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize if all(self.shape) else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """A non-negative int32 that a kernel need not be recompiled for."""
+
+    value: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Passed:
+    """Stands for the size that a direct launch passes in this place."""
+
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    dtype: np.dtype
+    shape: tuple[int | _Passed, ...]
+    strides: tuple[int | _Passed, ...]
+    aligned: bool
+    written: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """What a kernel body is told about the thread that runs it."""
+
+    index: Value
+    """The block's place in the grid; with clusters, its cluster's."""
+    rank: Value
+    """The block's place in its cluster."""
+    thread: Value
+    shared: types.SimpleNamespace
+    """A `Shared` under each name that the launch asked for."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """Everything that determines a kernel's code. Its arguments are the sizes, the inputs, then the outputs."""
+
+    body: Callable[..., None]
+    grid: int
+    threads: int
+    cluster: int
+    shared: tuple[tuple[str, int], ...]
+    tree: Any
+    leaves: tuple[Any, ...]
+    sizes: int
+
+    def call(self, outputs: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:
+        """The Pallas kernel, as a function from sizes and inputs to outputs."""
+
+        def body(*refs: Any, **scratch: Any) -> None:
+            with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
+                self._run(refs, scratch)
+
+        body.__name__ = self.body.__name__.strip("_")
+        clusters = {"cluster": (self.cluster,), "cluster_names": (CLUSTER_AXIS,)} if self.cluster > 1 else {}
+        return plgpu.kernel(
+            body,
+            out_type=tuple(outputs),
+            scratch_types={name: plgpu.SMEM((words,), jnp.int32) for name, words in self.shared},
+            grid=(self.grid,),
+            grid_names=(GRID_AXIS,),
+            num_threads=self.threads // 128,
+            thread_name="pallas_kernels_warpgroup",
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+            ),
+            **clusters,
+        )
+
+    def _run(self, refs: Sequence[Any], scratch: Mapping[str, Any]) -> None:
+        sizes = [address_of(ref, writes=False)[1] for ref in refs[: self.sizes]]
+        first_output = len(refs) - self._count(written=True)
+        inputs, outputs = iter(refs[self.sizes : first_output]), iter(refs[first_output:])
+
+        def resolve(x: Any) -> Any:
+            if isinstance(x, _Layout):
+                base = Pointer(*address_of(next(outputs if x.written else inputs), writes=x.written))
+                return Global(base, x.dtype, tuple(map(resolve, x.shape)), tuple(map(resolve, x.strides)), x.aligned)
+            return sizes[x.index] if isinstance(x, _Passed) else x
+
+        shared = {name: Shared(address_of(ref, writes=True)[0]) for name, ref in scratch.items()}
+        rank = lax.axis_index(CLUSTER_AXIS) if self.cluster > 1 else 0
+        block = Block(lax.axis_index(GRID_AXIS), rank, lanes.thread_index(), types.SimpleNamespace(**shared))
+        self.body(block, **self.tree.unflatten(map(resolve, self.leaves)))
+
+    def _count(self, written: bool) -> int:
+        return sum(isinstance(x, _Layout) and x.written == written for x in self.leaves)
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019 - a Kernel is a small immutable key
+    def trace(self) -> Any:
+        """The kernel traced on its own. It only takes addresses, so every argument may as well be one byte."""
+        byte = jax.ShapeDtypeStruct((1,), jnp.uint8)
+        function = jax.jit(self.call([byte] * self._count(written=True)), keep_unused=True)
+        return function.trace(*[byte] * (self.sizes + self._count(written=False)))
+
+
+class Launcher(abc.ABC):
+    """Runs or records the kernels of one op."""
+
+    passes_sizes: bool
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    @abc.abstractmethod
+    def empty(self, shape: Sequence[int], dtype: Any) -> Buffer:
+        """Uninitialised memory, for exactly one kernel to write."""
+
+    @abc.abstractmethod
+    def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None: ...
+
+    def blocks(self, n: int) -> int:
+        """A grid of at least `n`, which depends on `n` only loosely if sizes are passed."""
+        return bucket(n) if self.passes_sizes else n
+
+    def launch(
+        self,
+        body: Callable[..., None],
+        operands: Mapping[str, Any],
+        *,
+        writes: Iterable[Buffer | None],
+        grid: int,
+        threads: int,
+        cluster: int = 1,
+        shared: Mapping[str, int] = types.MappingProxyType({}),
+    ) -> None:
+        """Calls `body(block, **operands)` in `grid` clusters of blocks. `shared` gives sizes in words."""
+        written = [buffer for buffer in writes if buffer is not None]
+        sizes: list[int] = []
+        inputs: list[Buffer] = []
+        outputs: list[Buffer] = []
+
+        def size(value: int) -> int | _Passed:
+            if not self.passes_sizes or value > lanes.INT_MAX:
+                return value
+            sizes.append(value << 32)  # A kernel takes only addresses, which it assumes to be aligned.
+            return _Passed(len(sizes) - 1)
+
+        def describe(x: Any) -> Any:
+            if not isinstance(x, Buffer):
+                return size(x.value) if isinstance(x, Size) else x
+            (outputs if x in written else inputs).append(x)
+            strides = [size(stride * x.dtype.itemsize) for stride in x.strides[:-1]]
+            strides += [x.dtype.itemsize * (1 if x.unit_stride else stride) for stride in x.strides[-1:]]
+            return _Layout(x.dtype, tuple(map(size, x.shape)), tuple(strides), x.aligned, x in written)
+
+        leaves, tree = jax.tree.flatten(dict(operands))
+        described = tuple(map(describe, leaves))
+        kernel = Kernel(body, grid, threads, cluster, tuple(shared.items()), tree, described, len(sizes))
+        self.enqueue(kernel, sizes, inputs, outputs)
+
+
+def bucket(n: int) -> int:
+    """The next power of two: what a count is rounded to before it may shape a kernel."""
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,86 @@
+"""BF16 tensor-core products on operands held in each thread's registers.
+
+A warp holds 16 rows. Lane `4 * g + c` has rows `g` ("top") and `g + 8` ("bottom"); of every eight columns it has
+`2 * c` and `2 * c + 1`: one BF16 pair of an operand, or two float32 values of a result.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.machine import Machine
+from pallas_kernels.gpu.memory import Shared
+from pallas_kernels.gpu.ptx import Value, ptx
+
+
+def _rows(m: Machine, pairs: Sequence[Any]) -> np.ndarray:
+    """For twins: one register per eight columns, as float64 `[warps, 8, columns]`."""
+    values = np.stack([lanes.unpack_pair(m.by_warp(pair)) for pair in pairs], 1)
+    return values.reshape(-1, len(pairs), 8, 8).transpose(0, 2, 1, 3).reshape(len(values), 8, -1)
+
+
+def operand_index(row: Value, column_group: Value, pair: Value, depth: int) -> Value:
+    """The word of shared memory in which `dot_sm90` expects a pair of its right operand `[n, depth]`."""
+    return (row >> 3) * (4 * depth) + column_group * 32 + (row & 7) * 4 + pair
+
+
+def publish_operand() -> None:
+    """Makes this thread's shared-memory stores visible to the tensor cores; follow it with a block barrier."""
+    ptx("fence.proxy.async.shared::cta;", twin=lambda _: None)
+
+
+def dot_sm90(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int) -> tuple[list[Value], list[Value]]:
+    """`left @ right.T` in float32 for a block of 128 threads, as each thread's top and bottom results."""
+    groups, outs = len(top), n // 2
+    accumulators = ", ".join(f"${i}" for i in range(outs))
+    # The descriptor: address, 128 bytes between column groups, and the distance between groups of eight rows.
+    asm = (
+        "{.reg .b32 a; .reg .b64 d; .reg .pred p0, p1; setp.ne.b32 p0, 0, 0; setp.eq.b32 p1, 0, 0;"
+        f"bfe.u32 a, ${outs}, 4, 14; cvt.u64.u32 d, a; or.b64 d, d, {8 << 16 | 8 * groups << 32};"
+        "wgmma.fence.sync.aligned;"
+    )
+    for step in range(groups // 2):
+        left = ", ".join(f"${outs + 1 + half * groups + 2 * step + i}" for i in (0, 1) for half in (0, 1))
+        asm += (
+            f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.bf16.bf16 {{{accumulators}}}, {{{left}}}, d,"
+            f" p{int(step > 0)}, 1, 1, 0; add.u64 d, d, 16;"
+        )
+    asm += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;}"
+
+    def twin(m: Machine, address: Any, *pairs: Any) -> Any:
+        m.require_together(128)
+        thread = m.thread_index
+        words = np.stack([m.shared.read(m.active, address + 4 * (128 * i + thread)) for i in range(n * groups // 32)])
+        words = words.reshape(len(words), -1, 128).transpose(1, 0, 2).reshape(-1, n // 8, groups, 8, 4)
+        matrix = lanes.unpack_pair(words.transpose(0, 1, 3, 2, 4)).reshape(-1, n, 8 * groups)
+        halves = [
+            (_rows(m, half).reshape(len(matrix), 32, -1) @ matrix.mT).reshape(-1, n // 8, 4, 2)
+            for half in (pairs[:groups], pairs[groups:])
+        ]
+        return [half[:, j, :, i].ravel() for j in range(n // 8) for half in halves for i in (0, 1)]
+
+    results = ptx(asm, right.address, *top, *bottom, outs=[jnp.float32] * outs, twin=twin)
+    return [x for i, x in enumerate(results) if not i & 2], [x for i, x in enumerate(results) if i & 2]
+
+
+def sum_rows(top: Sequence[Value], bottom: Sequence[Value]) -> list[Value]:
+    """The float32 sums of the top and the bottom row, in all four of their lanes: a product with a matrix of ones.
+
+    Columns are added sixteen at a time in ascending order, which fixes the result's bits.
+    """
+    top, bottom = ([*half, 0] if len(half) % 2 else half for half in (top, bottom))
+    groups = len(top)
+    asm = "{.reg .f32 s<4>; .reg .b32 one; mov.b32 one, 0x3F803F80;" + "".join(f"mov.b32 s{i}, 0;" for i in range(4))
+    for step in range(groups // 2):
+        left = ", ".join(f"${2 + half * groups + 2 * step + i}" for i in (0, 1) for half in (0, 1))
+        sums = "{s0, s1, s2, s3}"
+        asm += f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sums}, {{{left}}}, {{one, one}}, {sums};"
+    asm += "mov.b32 $0, s0; mov.b32 $1, s2;}"
+
+    def twin(m: Machine, *pairs: Any) -> Any:
+        return [(_rows(m, half).sum(-1) + 0.0).repeat(4) for half in (pairs[:groups], pairs[groups:])]
+
+    return ptx(asm, *top, *bottom, outs=[jnp.float32] * 2, twin=twin)

@@ -1,0 +1,97 @@
+"""Every private JAX call and version check in the package."""
+
+import contextlib
+import contextvars
+import ctypes
+import functools
+import importlib.util
+import pathlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+from jax._src.lib import xla_client
+from jax.experimental.mosaic.gpu import core as mosaic_core
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+ir_type = mosaic_utils.dtype_to_ir_type
+memref_pointer = mosaic_utils.memref_ptr
+backends_have_started = xla_bridge.backends_are_initialized
+
+type Entry = Callable[[int, int], None]
+"""`entry(stream, address of the array of operand pointers)` enqueues a compiled kernel."""
+
+_target: contextvars.ContextVar[Any] = contextvars.ContextVar("target", default=None)
+
+
+def ref_type(writes: bool) -> Any:
+    """From JAX 0.12 a read-only use must be declared, or the kernel counts as writing its input."""
+    options: dict[str, Any] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**options)
+
+
+class _JaxWithTarget:
+    """Stands in for `jax` inside Mosaic, whose question about the first device would start the GPU back end."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jax, name)
+
+    def local_devices(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return [target] if (target := _target.get()) else jax.local_devices(*args, **kwargs)
+
+
+@functools.cache
+def _host_device() -> Any:
+    """Installs the two redirections, and returns a CPU device that belongs to no JAX back end."""
+    infer = mosaic_utils._infer_arch
+    mosaic_utils._infer_arch = lambda: target.capability if (target := _target.get()) else infer()
+    mosaic_core.jax = _JaxWithTarget()  # type: ignore[assignment]
+    return xla_client.make_cpu_client(num_devices=1).local_devices()[0]
+
+
+@contextlib.contextmanager
+def lowering_for(capability: tuple[int, int], shared_bytes: int) -> Iterator[None]:
+    """Lowers for the named GPU without starting a JAX back end, so that JAX reserves none of its memory."""
+    token = _target.set(types.SimpleNamespace(capability=capability, shared_memory_per_block_optin=shared_bytes))
+    try:
+        with jax.default_device(_host_device()):
+            yield
+    finally:
+        _target.reset(token)
+
+
+@functools.cache
+def _plugin() -> pathlib.Path | None:
+    if importlib.util.find_spec("jax_plugins") is None:
+        return None
+    for name in ("xla_cuda13", "xla_cuda12"):
+        if (spec := importlib.util.find_spec(f"jax_plugins.{name}")) and spec.origin:
+            return pathlib.Path(spec.origin).with_name("xla_cuda_plugin.so")
+    return None
+
+
+def direct_launch_obstacle() -> str | None:
+    """Why kernels cannot be launched outside XLA with this installation, or None if they can."""
+    if _plugin() is None:
+        return "JAX's CUDA plugin is not installed (install the cuda13 or cuda12 extra)"
+    if jax.__version_info__ not in ((0, 11, 2), (0, 12, 1)):
+        return f"the launch signature of JAX {jax.__version__} is unknown (0.11.2 and 0.12.1 are known)"
+    return None
+
+
+def load_module(module: bytes, device_index: int) -> Entry:
+    """Compiles a Mosaic GPU module to machine code and loads it into the current CUDA context."""
+    pointer = ctypes.c_void_p
+    compile_ = ctypes.CDLL(str(_plugin())).MosaicGpuCompile
+    compile_.argtypes, compile_.restype = [ctypes.c_char_p, ctypes.c_int], ctypes.POINTER(pointer)
+    handle = compile_(module, len(module))
+    if not handle:
+        raise RuntimeError("Mosaic GPU could not compile the kernel; its log is on standard error")
+    if jax.__version_info__ < (0, 12, 1):
+        return functools.partial(ctypes.CFUNCTYPE(None, pointer, pointer, pointer)(handle[1]), handle[0])
+    host = ctypes.CFUNCTYPE(None, pointer, pointer, pointer, pointer, ctypes.c_int)(handle[1])
+    context, function = handle[2], handle[0]
+    return lambda stream, operands: host(context, function, stream, operands, device_index)

@@ -1,0 +1,32 @@
+"""An op as both frameworks see it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+type Implementation = Literal["pallas", "xla"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """All three functions take the public function's arguments by keyword, with `Buffer`s for arrays in the first two."""
+
+    name: str
+    check: Callable[..., None]
+    """Raises unless the arguments are valid for every implementation. Also gets `out`."""
+    launch: Callable[..., Any] | None
+    """Given a `Launcher` and `out` too, launches the kernels and returns the results. None if there are no kernels."""
+    reference: Callable[..., Any]
+    updates: str | None = None
+    """The argument whose new value the op returns."""
+
+
+def choose(op: Op, implementation: Any, obstacle: str | None) -> Literal["pallas", "xla"]:
+    """The implementation to run, given why the kernels cannot (if so). One asked for by name runs or raises."""
+    if implementation not in (None, "pallas", "xla"):
+        raise ValueError(f"implementation must be None, 'pallas' or 'xla', got {implementation!r}")
+    if op.launch is None:
+        obstacle = f"{op.name} has no kernel"
+    if implementation == "pallas" and obstacle:
+        raise ValueError(f"implementation='pallas' cannot run: {obstacle}; use 'xla' or None")
+    return "xla" if implementation == "xla" or obstacle else "pallas"

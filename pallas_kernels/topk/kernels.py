@@ -1,0 +1,87 @@
+"""The kernels of `top_k`: group maxima for long rows, then one selection by a block or a cluster per row."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import tables
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.kernel import Block
+from pallas_kernels.gpu.memory import Global
+from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.records import Table
+from pallas_kernels.topk import maxima, select
+from pallas_kernels.topk.config import Config
+from pallas_kernels.topk.keys import Row
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """The part of each row that is ranked. Holds `Buffer`s on the host and `Global`s in a kernel."""
+
+    scores: Any
+    lengths: Any
+    starts: Any = None
+    table: Table | None = None
+
+    def row(self, index: Value) -> Row:
+        return Row.window(self.scores, index, *self.span(index))
+
+    def span(self, index: Value) -> tuple[Value, Value]:
+        """The start and the length; empty for a row past the last."""
+        rows, width = self.scores.shape
+        exists = index < rows
+        start, length = 0, lanes.pick(exists, width, 0)
+        if self.lengths is not None:
+            length = self.lengths.integer(index, where=exists, other=0)
+        if self.starts is not None:
+            start = lanes.clamp(self.starts.integer(index, where=exists, other=0), 0, width)
+        if self.table is not None:
+            length = lanes.least(length, tables.capacity(self.table))
+        return start, lanes.clamp(length, 0, width - start)
+
+
+def top_k_maxima(block: Block, *, windows: Windows, out: Global, config: Config, parts: int) -> None:
+    index = lanes.divide(block.index, parts)
+    lanes.await_previous_kernel()
+    lanes.admit_next_kernel()
+    scores = windows.row(index)
+    pl.when(scores.end > config.direct)(
+        lambda: maxima.reduce(block, scores, out[index], config.group, block.index & (parts - 1), parts)
+    )
+
+
+def top_k(
+    block: Block,
+    *,
+    windows: Windows,
+    group_maxima: Global | None,
+    offsets: Global | None,
+    outputs: tuple[Global | None, Global | None, Global | None],
+    k: int,
+    config: Config,
+) -> None:
+    """The outputs are indices, slots and values."""
+    index = block.index
+    select.prepare(block, config)
+    lanes.await_previous_kernel()
+    lanes.admit_next_kernel()
+    exists = index < windows.scores.shape[0]
+    scores = windows.row(index)
+    offset = 0 if offsets is None else offsets.integer(index, where=exists)
+    line = windows.table and tables.Line.of(windows.table, index, exists)
+
+    def words(picks: list[Value], exist: list[Value]) -> list[list[Value] | None]:
+        pairs, size = list(zip(picks, exist, strict=True)), scores.dtype.itemsize
+        slots = values = None
+        if outputs[2] is not None:
+            values = [scores.base.advance(x + scores.skew, size).load(size, where=where)[0] for x, where in pairs]
+        if line and outputs[1] is not None:
+            slots = line.slots(picks, exist)
+        return [[x + offset for x in picks], slots, values]
+
+    groups = group_maxima and maxima.row(group_maxima, index, scores, config.group)
+    select.select(block, config, k, scores, groups, lambda picks: select.write(picks, k, index, outputs, words))

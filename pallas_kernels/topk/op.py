@@ -1,0 +1,104 @@
+"""`top_k`: its checks and its launches."""
+
+from typing import Any
+
+from pallas_kernels import checks, reference, tables
+from pallas_kernels.gpu.kernel import Buffer, Launcher
+from pallas_kernels.op import Op
+from pallas_kernels.records import Selection, Table
+from pallas_kernels.topk import config, kernels, maxima, select
+
+SCORE_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def check_scores(scores: Any) -> int:
+    """Returns the number of rows."""
+    rows, width = checks.array("scores", scores, SCORE_DTYPES, "rows", "width").shape
+    checks.width("scores", width)
+    return rows
+
+
+def check_selection(out: Any, rows: int, k: int, name: str = "out") -> None:
+    if out is None:
+        return
+    if not isinstance(out, Selection) or (out.positions is None and out.slots is None):
+        raise TypeError(f"{name} must be a Selection that holds positions, slots or both")
+    checks.output(f"{name}.positions", out.positions, "int32", rows, k)
+    checks.output(f"{name}.slots", out.slots, "int32", rows, k)
+
+
+def new_selection(launcher: Launcher, rows: int, k: int) -> Selection:
+    return Selection(launcher.empty((rows, k), "int32"), launcher.empty((rows, k), "int32"))
+
+
+def output_rows(*outputs: Buffer | None) -> int:
+    return max(x.shape[0] for x in outputs if x is not None)
+
+
+def _check(
+    scores: Any, k: Any, lengths: Any, starts: Any, return_values: Any, offsets: Any, table: Any, out: Any
+) -> None:
+    rows = check_scores(scores)
+    checks.integer("k", k, 1, checks.MAX_K)
+    checks.flag("return_values", return_values)
+    for name, x in (("lengths", lengths), ("starts", starts), ("offsets", offsets)):
+        checks.optional(name, x, checks.INDEX, rows)
+    if return_values and out is not None:
+        if not isinstance(out, tuple) or len(out) != 2 or any(x is None for x in out):
+            raise TypeError("out must be a pair (values, indices) when return_values is set")
+        checks.output("out[0]", out[0], scores.dtype.name, rows, k)
+        out = out[1]
+    if table is None:
+        checks.output("out", out, "int32", rows, k)
+    else:
+        tables.check(table, rows)
+        check_selection(out, rows, k)
+
+
+def _launch(
+    launcher: Launcher,
+    scores: Buffer,
+    k: int,
+    lengths: Buffer | None,
+    starts: Buffer | None,
+    return_values: bool,
+    offsets: Buffer | None,
+    table: Table | None,
+    out: Any,
+) -> Any:
+    checks.unit_stride("scores", scores)
+    rows, width = scores.shape
+    if out is None:
+        out = launcher.empty((rows, k), "int32") if table is None else new_selection(launcher, rows, k)
+        out = (launcher.empty((rows, k), scores.dtype), out) if return_values else out
+    values, picks = out if return_values else (None, out)
+    outputs = (picks, None, values) if table is None else (picks.positions, picks.slots, values)
+    if not output_rows(*outputs):
+        return out
+
+    longest = width + (0 if scores.aligned and starts is None else 7)
+    chosen = config.choose(launcher.device, rows, longest, k)
+    windows, group_maxima = kernels.Windows(scores, lengths, starts, table), None
+    if chosen.group:
+        group_maxima = maxima.allocate(launcher, rows, longest, chosen.group, scores.dtype)
+        parts = maxima.parts(launcher.device, rows, longest)
+        launcher.launch(
+            kernels.top_k_maxima,
+            dict(windows=windows, out=group_maxima, config=chosen, parts=parts),
+            writes=[group_maxima],
+            grid=launcher.blocks(rows) * parts,
+            threads=maxima.THREADS,
+        )
+    launcher.launch(
+        kernels.top_k,
+        dict(windows=windows, group_maxima=group_maxima, offsets=offsets, outputs=outputs, k=k, config=chosen),
+        writes=outputs,
+        grid=launcher.blocks(output_rows(*outputs)),
+        threads=chosen.threads,
+        cluster=chosen.cluster,
+        shared=select.shared_words(chosen, k),
+    )
+    return out
+
+
+TOP_K = Op("top_k", _check, _launch, reference.top_k)

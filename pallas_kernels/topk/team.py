@@ -1,0 +1,81 @@
+"""The threads that rank one row, and the keys that each of them holds."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from jax import lax
+
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.kernel import Block
+from pallas_kernels.gpu.memory import Shared
+from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.topk.config import Config
+from pallas_kernels.topk.keys import Octet
+
+type Loader = Callable[[Sequence[Value], Sequence[Value]], list[Octet]]
+"""`load(octet indices, which of them exist)`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """One block, or, if `spread`, every block of its cluster, each with a consecutive part of the row."""
+
+    block: Block
+    config: Config
+    spread: Value
+    warp: Value
+
+    @property
+    def lane(self) -> Value:
+        return self.block.thread & 31
+
+    def either[T](self, spread: Callable[[], T], alone: Callable[[], T]) -> T:
+        return alone() if self.spread is False else lax.cond(self.spread, spread, alone)
+
+    def sync(self) -> None:
+        self.either(lanes.sync_cluster, lanes.sync_block)
+
+    def part(self, octets: Value) -> tuple[Value, Value]:
+        """This block's first octet and its number of octets."""
+        if self.spread is False:
+            return 0, octets
+        each = lanes.pick(self.spread, lanes.divide_up(octets, self.config.cluster), octets)
+        first = self.block.rank * each
+        return first, lanes.clamp(octets - first, 0, each)
+
+    def total(self, counts: Shared, index: Value) -> tuple[Value, Value]:
+        """`counts[index]` summed over the team's blocks, and over those before this one."""
+
+        def spread() -> tuple[Value, Value]:
+            each = [counts.load(index, rank=rank)[0] for rank in range(self.config.cluster)]
+            return sum(each), sum(lanes.pick(rank < self.block.rank, x, 0) for rank, x in enumerate(each[:-1]))
+
+        return self.either(spread, lambda: (counts.load(index)[0], lanes.i32(0)))
+
+
+class Keys:
+    """A block's `count` octets, in chunks of which the first stays in registers.
+
+    Within a chunk each warp has a consecutive run, dealt to its lanes in turn so that loads coalesce.
+    `most` is a static bound on `count`.
+    """
+
+    def __init__(self, team: Team, load: Loader, count: Value, most: int) -> None:
+        self.team, self.count, self._load = team, count, load
+        self.chunk = team.config.resident // 8
+        self.fits = most <= self.chunk
+        self.warp_start = team.warp * (32 * team.config.octets)
+        unused = [[lanes.undefined() for _ in range(8)] for _ in range(team.config.octets)]
+        self.resident: list[Octet] = lax.cond(self.warp_start < count, lambda: self.load(0), lambda: unused)
+
+    def load(self, start: Value) -> list[Octet]:
+        octets = [start + self.warp_start + self.team.lane + 32 * i for i in range(self.team.config.octets)]
+        return self._load(octets, [octet < self.count for octet in octets])
+
+    def fold[T](self, step: Callable[[list[Octet], T], T], carry: T) -> T:
+        """Passes each of this thread's chunks through `step`. Warps skip the chunks in which they have nothing."""
+        carry = lax.cond(self.warp_start < self.count, lambda: step(self.resident, carry), lambda: carry)
+        if self.fits:
+            return carry
+        stop = self.count - self.warp_start
+        return lanes.repeat(self.chunk, stop, self.chunk, lambda start, c: step(self.load(start), c), carry)

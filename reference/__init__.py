@@ -1,0 +1,20 @@
+"""Plain XLA versions of every op: the specification of the kernels, and the fallback without a Hopper GPU.
+
+They take the public functions' arguments, less `implementation`, and do not check them.
+"""
+
+from pallas_kernels.reference.fp4 import dequantize_fp4, fp4_scores, quantize_fp4, store_fp4_keys
+from pallas_kernels.reference.indexer import best_candidates, select_and_publish, select_dense, select_from_candidates
+from pallas_kernels.reference.topk import top_k
+
+__all__ = [
+    "best_candidates",
+    "dequantize_fp4",
+    "fp4_scores",
+    "quantize_fp4",
+    "select_and_publish",
+    "select_dense",
+    "select_from_candidates",
+    "store_fp4_keys",
+    "top_k",
+]

@@ -1,0 +1,85 @@
+"""The three indexer layers, and the source layer's choice of blocks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.records import Selection, Table
+from pallas_kernels.reference import fp4, tables
+from pallas_kernels.reference.topk import best, ranks
+
+
+def _publish(rank: jax.Array, lengths: jax.Array, count: int) -> jax.Array:
+    rows, width = rank.shape
+    blocks = -(-width // 8)
+    rank = jnp.pad(rank, ((0, 0), (0, -width % 8)), constant_values=-(2**31)).reshape(rows, blocks, 8).max(-1)
+    newest = jnp.arange(blocks) == (lengths[:, None] - 1) // 8
+    return best(jnp.where(newest, 2**31 - 1, rank), count)
+
+
+def best_candidates(scores: jax.Array, lengths: jax.Array, *, num_candidates: int = 2048) -> jax.Array:
+    lengths = jnp.clip(lengths, 0, scores.shape[1])
+    return _publish(ranks(scores, jnp.arange(scores.shape[1]) < lengths[:, None]), lengths, num_candidates)
+
+
+def _select(
+    q: jax.Array, weights: jax.Array, cache: jax.Array, table: Table, seen: jax.Array, k: int, layer: Any
+) -> tuple[Selection, jax.Array]:
+    """The best of the ascending positions `seen`, and the ranks of them all."""
+    rank = ranks(*fp4.scores_at(q, weights, cache, tables.slots_of(table, seen), layer))
+    columns = best(rank, k)
+    positions = jnp.where(columns >= 0, jnp.take_along_axis(seen, columns, 1), -1)
+    return Selection(positions, tables.slots_of(table, positions)), rank
+
+
+def select_dense(
+    q: jax.Array,
+    weights: jax.Array,
+    cache: jax.Array,
+    table: Table,
+    lengths: jax.Array | None = None,
+    *,
+    k: int = 512,
+    positions: jax.Array | None = None,
+    layer: Any = None,
+) -> Selection:
+    lengths = tables.visible_keys(table, lengths, positions)
+    return _select(q, weights, cache, table, fp4.dense_positions(table, lengths), k, layer)[0]
+
+
+def select_and_publish(
+    q: jax.Array,
+    weights: jax.Array,
+    cache: jax.Array,
+    table: Table,
+    lengths: jax.Array | None = None,
+    *,
+    k: int = 512,
+    num_candidates: int = 2048,
+    positions: jax.Array | None = None,
+    layer: Any = None,
+) -> tuple[Selection, jax.Array]:
+    lengths = tables.visible_keys(table, lengths, positions)
+    selection, rank = _select(q, weights, cache, table, fp4.dense_positions(table, lengths), k, layer)
+    return selection, _publish(rank, lengths, num_candidates)
+
+
+def select_from_candidates(
+    q: jax.Array,
+    weights: jax.Array,
+    cache: jax.Array,
+    table: Table,
+    lengths: jax.Array | None = None,
+    candidates: jax.Array | None = None,
+    *,
+    k: int = 512,
+    is_sorted: bool = False,
+    positions: jax.Array | None = None,
+    layer: Any = None,
+) -> Selection:
+    assert candidates is not None
+    blocks = jnp.sort(candidates)
+    blocks = blocks.at[:, 1:].set(jnp.where(blocks[:, 1:] == blocks[:, :-1], -1, blocks[:, 1:]))
+    seen = fp4.candidate_positions(blocks, tables.visible_keys(table, lengths, positions))
+    return _select(q, weights, cache, table, seen, k, layer)[0]

@@ -1,0 +1,61 @@
+"""The selection rule, and `top_k`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.records import Selection, Table
+from pallas_kernels.reference import tables
+
+_LOWEST = -(2**31)
+
+
+def ranks(scores: jax.Array, eligible: jax.Array) -> jax.Array:
+    """Integers that order like the scores: -0 equals +0, NaN equals -inf, and what is not eligible is below both.
+
+    They come from the bits, because float comparisons flush subnormals on some devices.
+    """
+    scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
+    bits = lax.bitcast_convert_type(scores, f"int{8 * scores.dtype.itemsize}")
+    size = (bits & jnp.iinfo(bits.dtype).max).astype(jnp.int32)
+    return jnp.where(eligible, jnp.where(bits < 0, -size, size), _LOWEST)
+
+
+def best(rank: jax.Array, k: int) -> jax.Array:
+    """The columns of each row's best `k` eligible ranks, the lower column among equals: ascending, then -1."""
+    width = rank.shape[1]
+    values, columns = lax.top_k(rank, min(k, width))
+    columns = jnp.sort(jnp.where(values > _LOWEST, columns, width))
+    columns = jnp.where(columns < width, columns, -1).astype(jnp.int32)
+    return jnp.pad(columns, ((0, 0), (0, k - columns.shape[1])), constant_values=-1)
+
+
+def top_k(
+    scores: jax.Array,
+    k: int,
+    lengths: jax.Array | None = None,
+    *,
+    starts: jax.Array | None = None,
+    return_values: bool = False,
+    offsets: jax.Array | None = None,
+    table: Table | None = None,
+) -> Any:
+    rows, width = scores.shape
+    first = jnp.zeros((rows, 1), jnp.int32) if starts is None else jnp.clip(starts, 0, width).astype(jnp.int32)[:, None]
+    index = jnp.arange(width, dtype=jnp.int32) - first
+    eligible = index >= 0
+    if lengths is not None:
+        eligible &= index < lengths[:, None]
+    if table is not None:
+        eligible &= index < tables.capacity(table)
+    columns = best(ranks(scores, eligible), k)
+    picked = columns >= 0
+    picks = jnp.where(picked, columns - first, -1)
+    result: Any = picks if offsets is None else jnp.where(picked, picks + offsets.astype(jnp.int32)[:, None], -1)
+    if table is not None:
+        result = Selection(result, tables.slots_of(table, picks))
+    if return_values:
+        return jnp.where(picked, jnp.take_along_axis(scores, columns, 1), -jnp.inf), result
+    return result

@@ -1,0 +1,150 @@
+"""Inputs, oracles and front ends for the tests. Tests hold NumPy arrays."""
+
+import dataclasses
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import ml_dtypes
+import numpy as np
+import torch
+
+import pallas_kernels as pk
+from pallas_kernels import bridge
+from pallas_kernels.gpu.devices import Device
+
+ROOT = pathlib.Path(__file__).parent.parent
+ON_GPU = pk.default_implementation()[0] == "pallas"
+DEVICE = "cuda" if ON_GPU else "cpu"
+SMALL_GPU = Device("a small Hopper", (9, 0), 16)
+BF16 = ml_dtypes.bfloat16
+INT_MAX = 2**31 - 1
+
+
+def map_arrays(function, tree, kind=np.ndarray):
+    return jax.tree.map(lambda x: function(x) if isinstance(x, kind) else x, tree)
+
+
+def tensors(tree, device=DEVICE):
+    def convert(x):
+        x = torch.from_numpy(x.view(np.int16).copy()).view(torch.bfloat16) if x.dtype == BF16 else torch.tensor(x)
+        return x.to(device, copy=True)
+
+    return map_arrays(convert, tree)
+
+
+def arrays(tree):
+    def convert(x):
+        return x.cpu().view(torch.int16).numpy().view(BF16) if x.dtype == torch.bfloat16 else x.cpu().numpy()
+
+    return map_arrays(np.asarray, map_arrays(convert, tree, torch.Tensor), jax.Array)
+
+
+@dataclasses.dataclass
+class Ops:
+    """The public functions of one framework and implementation, from NumPy to NumPy."""
+
+    framework: str
+    implementation: str = "pallas"
+
+    def __getattr__(self, name):
+        def call(*args, **kwargs):
+            if self.framework == "torch":
+                args, kwargs = tensors((args, kwargs))
+            module = bridge if self.framework == "torch" else pk
+            return arrays(getattr(module, name)(*args, **kwargs, implementation=self.implementation))
+
+        return call if name in pk.__all__ else object.__getattribute__(self, name)
+
+
+REFERENCE = Ops("jax", "xla")
+
+
+def assert_same(got, want):
+    """Same structure, dtypes, shapes and values; NaN equals NaN."""
+    got, want = arrays((got, want))
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert a.dtype == b.dtype
+        np.testing.assert_array_equal(a.astype(np.float64), b.astype(np.float64), strict=True)
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def padded(rows, k):
+    return np.array([[*row, *[-1] * (k - len(row))] for row in rows], np.int32).reshape(len(rows), k)
+
+
+def stable_top_k(scores, k, lengths=None, starts=None):
+    """The first k of a stable descending sort, in ascending order."""
+    rows = []
+    for i, row in enumerate(scores):
+        row = row[0 if starts is None else max(starts[i], 0) :][: None if lengths is None else max(lengths[i], 0)]
+        row = np.where(np.isnan(row), -np.inf, row.astype(np.float64))
+        rows.append(np.sort(np.argsort(-row, kind="stable")[:k]))
+    return padded(rows, k)
+
+
+def golden(name):
+    with np.load(ROOT / "tests" / "golden" / f"{name}.npz") as file:
+        return {k.removesuffix("__bf16"): file[k].view(BF16) if k.endswith("__bf16") else file[k] for k in file}
+
+
+@dataclasses.dataclass
+class Problem:
+    """Scoring inputs on a coarse grid, so that every order of summation gives the same bits, and ties abound."""
+
+    q: np.ndarray
+    weights: np.ndarray
+    cache: np.ndarray
+    table: pk.PageTable | pk.TokenTable
+    lengths: np.ndarray
+
+    def __iter__(self):
+        return iter(vars(self).values())
+
+    def replace(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+
+def problem(lengths, capacity, *, seed=0, heads=32, page=64, table_page=64, ratio=1, pages=40, lines=3, damage=0.0):
+    """A token table if `table_page` is None. `damage` is the share of entries that point outside the cache."""
+    rng, rows = np.random.default_rng(seed), len(lengths)
+    cache = rng.integers(0, 256, (pages, 68 * page), np.uint8)
+    cache[:, 64 * page :] = rng.choice([125, 126, 127, 128, 129], (pages, 4 * page), p=[0.3, 0.3, 0.3, 0.098, 0.002])
+    requests = rng.integers(0, lines, rows)
+    if table_page is None:
+        width, limit = capacity * ratio, pages * page * ratio
+    else:
+        width, limit = -(-capacity // table_page), pages * page // table_page
+    entries = rng.integers(0, limit, (lines, width), np.int32)
+    bad = rng.choice(ints(-1, -(2**31), limit + 1, 2**26, INT_MAX), entries.shape)
+    entries = np.where(rng.random(entries.shape) < damage, bad, entries)
+    if table_page is None:
+        table = pk.TokenTable(entries, requests, ratio)
+    else:
+        table = pk.PageTable(entries, table_page, requests, ratio)
+    q, weights = ((rng.integers(-8, 9, shape) / 8).astype(BF16) for shape in ((rows, heads, 128), (rows, heads)))
+    return Problem(q, weights, cache, table, ints(*lengths))
+
+
+def candidate_lists(seed, rows, count, capacity):
+    """Distinct ids in no order, with both kinds of padding among them and some ids past the capacity."""
+    rng = np.random.default_rng(seed)
+    ids = np.stack([rng.permutation(max(capacity // 8 + 5, count))[:count] for _ in range(rows)])
+    return np.where(rng.random(ids.shape) < 0.1, rng.choice([-1, INT_MAX], ids.shape), ids).astype(np.int32)
+
+
+def run_python(*arguments, **environment):
+    """Runs a fresh interpreter, with no memory settings unless given, and returns what it printed."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("XLA_PYTHON_CLIENT")}
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    result = subprocess.run(
+        [sys.executable, *arguments], env=inherited | {"PYTHONPATH": path} | environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout + result.stderr

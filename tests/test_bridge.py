@@ -1,0 +1,204 @@
+"""Direct launch over torch tensors as an engine holds them."""
+
+import threading
+
+import jax
+import numpy as np
+import pytest
+import torch
+from support import DEVICE, ON_GPU, REFERENCE, arrays, assert_same, candidate_lists, ints, map_arrays, problem
+from support import run_python, stable_top_k, tensors
+
+import pallas_kernels as pk
+from pallas_kernels import bridge
+from pallas_kernels.bridge import direct
+
+pytestmark = pytest.mark.usefixtures("kernels")
+GUARD = 85
+
+
+def spaced(x, gap=16, step=1):
+    """The same values in a view with a gap after each row, and `step` between elements."""
+    room = torch.full((*x.shape[:-1], x.shape[-1] * step + gap), GUARD, dtype=x.dtype, device=x.device)
+    return room[..., : x.shape[-1] * step : step].copy_(x)
+
+
+def step(ops, layers, **options):
+    """Three dense layers, a source, and four consumers of its publication."""
+    dense = [ops.select_dense(*x, **options) for x in layers[:3]]
+    source, blocks = ops.select_and_publish(*layers[3], **options, num_candidates=256)
+    consume = lambda x: ops.select_from_candidates(*x[:2], *layers[3][2:], blocks, is_sorted=True, **options)  # noqa: E731
+    return [*dense, source, *map(consume, layers[4:]), blocks]
+
+
+def step_inputs(lengths, seed):
+    layers = [
+        problem([n // ratio for n in lengths], 40000 // ratio, seed=seed + i, ratio=ratio, table_page=None, pages=300)
+        for i, ratio in enumerate([2, 2, 2, 1, 1, 1, 1, 1])
+    ]
+    layers[3].table.slots[0, 64:128] = -1 if seed else 0
+    return [list(x) for x in layers]
+
+
+@pytest.mark.parametrize("table_page", [64, None])
+def test_strided_views_and_int64_indices(table_page):
+    x, blocks = problem([700, 0, 129], 1024, table_page=table_page), candidate_lists(0, 3, 40, 1024)
+    q, weights, cache, table, lengths = tensors(list(x))
+    table = map_arrays(lambda t: spaced(t, 3, 2), table, torch.Tensor)
+    views = spaced(q, 1, 2), spaced(weights, 1, 2), spaced(cache, 4096), table, spaced(lengths.long(), 0, 3)
+    assert table.requests.dtype == torch.int64
+    assert_same(bridge.fp4_scores(*views), REFERENCE.fp4_scores(*x))
+    got = bridge.select_from_candidates(*views, spaced(tensors(blocks), 5), k=64)
+    assert_same(got, REFERENCE.select_from_candidates(*x, blocks, k=64))
+
+
+def test_int64_lengths_saturate():
+    got = bridge.top_k(torch.ones(3, 4, device=DEVICE), 4, tensors(np.int64([2**32 + 1, -(2**32) + 1, 2**31])))
+    assert_same(got, ints([0, 1, 2, 3], [-1] * 4, [0, 1, 2, 3]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_scores_at_any_address_and_row_stride(dtype):
+    room = torch.randn(5, 1111, device=DEVICE).to(dtype)
+    for first in range(9):
+        scores, lengths = room[:, first : first + 1000], ints(1000, 999, 500, 9, 0)
+        assert_same(bridge.top_k(scores, 33, tensors(lengths)), stable_top_k(arrays(scores), 33, lengths))
+    want = REFERENCE.best_candidates(arrays(scores), lengths, num_candidates=20)
+    assert_same(bridge.best_candidates(scores, tensors(lengths), num_candidates=20), want)
+
+
+@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+def test_outputs_get_minus_one_in_surplus_rows_and_columns_and_nothing_beyond(implementation):
+    x = problem([700, 3], 1024)
+    room = torch.full((3, 6, 80), GUARD, dtype=torch.int32, device=DEVICE)
+    out = pk.Selection(None, room[0, :5, :64]), room[1, :3, :12]
+    got = bridge.select_and_publish(*tensors(list(x)), k=50, num_candidates=9, out=out, implementation=implementation)
+    assert got[0].positions is None and got[0].slots is out[0].slots and got[1] is out[1]
+    want = np.full(room.shape, GUARD, np.int32)
+    want[0, :5, :64] = want[1, :3, :12] = -1
+    selection, want[1, :2, :9] = REFERENCE.select_and_publish(*x, k=50, num_candidates=9)
+    want[0, :2, :50] = selection.slots
+    assert_same(room, want)
+
+
+def test_new_row_counts_and_widths_seldom_need_new_kernels(monkeypatch):
+    seen, enqueue = set(), direct.Recorder.enqueue
+    monkeypatch.setattr(direct.Recorder, "enqueue", lambda self, *step: (seen.add(step[0]), enqueue(self, *step)))
+    scores = torch.randn(8, 640, device=DEVICE)
+    for rows, width in ((5, 10), (6, 11), (8, 333), (7, 4097)):
+        table = pk.PageTable(torch.arange(width, dtype=torch.int32, device=DEVICE).expand(rows, width), 64)
+        got = bridge.top_k(scores[:rows], 7, table=table)
+        assert_same(got.slots, stable_top_k(arrays(scores[:rows]), 7))
+    assert len(seen) == 1
+
+
+def test_forcing_dlpack_gives_the_same_selections():
+    layers = tensors(step_inputs([3000, 70], 0))
+    want = step(bridge, layers, implementation="pallas")
+    with bridge.force_dlpack():
+        assert_same(step(bridge, layers, implementation="pallas"), want)
+        with pytest.raises(ValueError, match=r"q is not contiguous .* pass copy=True"):
+            bridge.select_dense(spaced(layers[0][0]), *layers[0][1:])
+        assert_same(bridge.select_dense(spaced(layers[0][0]), *layers[0][1:], copy=True), want[0])
+
+
+@pytest.mark.gpu
+def test_a_graph_of_the_whole_step_follows_changed_inputs():
+    layers = [[spaced(x[0]), x[1], spaced(x[2]), *x[3:]] for x in tensors(step_inputs([64, 64, 64], 0))]
+    for _ in range(2):
+        step(bridge, layers)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(bridge, layers)
+    for seed, lengths in enumerate([[9000, 3, 0], [40000, 16385, 700], [1, 65, -2], [33000, 33000, 33000]], 1):
+        fresh = step_inputs(lengths, 10 * seed)
+        jax.tree.map(torch.Tensor.copy_, layers, tensors(fresh))
+        graph.replay()
+        assert_same(results, step(REFERENCE, fresh))
+
+
+@pytest.mark.gpu
+def test_a_graph_of_top_k_follows_changed_inputs():
+    scores, lengths, pages = tensors(
+        (np.zeros((4, 300000), np.float32), ints(0, 0, 0, 0), np.zeros((4, 4800), np.int32))
+    )
+    call = lambda: bridge.top_k(scores, 512, lengths, table=pk.PageTable(pages, 64))  # noqa: E731
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = call()
+    for longest in (300000, 600, 20000, 300000):
+        scores.normal_(), lengths.random_(longest // 2, longest), pages.random_(10**6)
+        graph.replay()
+        assert_same(got, REFERENCE.top_k(*arrays((scores, 512, lengths)), table=arrays(pk.PageTable(pages, 64))))
+
+
+@pytest.mark.gpu
+def test_calls_neither_wait_for_the_device_nor_copy_the_cache():
+    x = tensors(list(problem([500, 9], 512, pages=20000)))
+    x[2] = spaced(x[2])
+    bridge.select_dense(*x)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda._sleep(2 * 10**9)
+    for _ in range(20):
+        bridge.select_dense(*x)
+    assert not torch.cuda.current_stream().query()
+    assert torch.cuda.memory_allocated() == before and torch.cuda.max_memory_allocated() - before < 2**16
+
+
+@pytest.mark.gpu
+def test_two_threads_on_two_streams():
+    rows = torch.randn(2, 1, 131072, device="cuda")
+    results = [[], []]
+
+    def work(i):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results[i] += [bridge.top_k(rows[i], 512) for _ in range(200)]
+
+    torch.cuda.synchronize()
+    threads = [threading.Thread(target=work, args=(i,)) for i in range(2)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, threads))
+    torch.cuda.synchronize()
+    for row, got in zip(rows, results, strict=True):
+        assert_same(torch.cat(got), stable_top_k(arrays(row), 512).repeat(200, 0))
+
+
+def test_importing_starts_nothing():
+    script = """
+import sys, pallas_kernels
+assert "torch" not in sys.modules
+import pallas_kernels.bridge, torch
+from pallas_kernels.gpu import unstable
+print(torch.cuda.is_initialized(), unstable.backends_have_started())
+"""
+    assert "False False" in run_python("-c", script)
+
+
+@pytest.mark.gpu
+def test_jax_reserves_no_memory_beside_torch():
+    script = """
+import torch
+from pallas_kernels import bridge
+from pallas_kernels.gpu import unstable
+scores = torch.randn(2, 100, device="cuda")
+bridge.top_k(scores, 3)
+print("started:", unstable.backends_have_started())
+bridge.top_k(scores, 3, implementation="xla")
+import jax
+print("small pool:", jax.devices()[0].memory_stats()["pool_bytes"] < 2**28)
+"""
+    output = run_python("-c", script)
+    assert "started: False" in output and "small pool: True" in output
+
+
+@pytest.mark.gpu
+def test_a_warning_names_the_setting_if_jax_came_first():
+    script = """
+import jax, torch
+jax.numpy.zeros(1)
+from pallas_kernels import bridge
+bridge.top_k(torch.randn(2, 100, device="cuda"), 3)
+"""
+    assert "set XLA_PYTHON_CLIENT_PREALLOCATE=false" in run_python("-c", script, XLA_PYTHON_CLIENT_MEM_FRACTION="0.02")
