@@ -81,7 +81,8 @@ def shift_right(x: Value, bits: Value) -> Value:
 
 
 def _unsigned(x: Value) -> Value:
-    return np.uint32(x % 2**32) if isinstance(x, int) else lax.bitcast_convert_type(x, jnp.uint32)
+    """A conversion, because Mosaic drops a bitcast between integer types and would go on comparing as signed."""
+    return np.uint32(x % 2**32) if isinstance(x, int) else lax.convert_element_type(x, jnp.uint32)
 
 
 def below(x: Value, limit: Value) -> Value:
@@ -90,7 +91,7 @@ def below(x: Value, limit: Value) -> Value:
 
 
 def least_unsigned(a: Value, b: Value) -> Value:
-    return lax.bitcast_convert_type(lax.min(_unsigned(a), _unsigned(b)), jnp.int32)
+    return lax.convert_element_type(lax.min(_unsigned(a), _unsigned(b)), jnp.int32)
 
 
 def divide(x: Value, by: Value) -> Value:
@@ -99,7 +100,7 @@ def divide(x: Value, by: Value) -> Value:
         return x // by
     if isinstance(by, int) and by.bit_count() == 1:
         return x >> (by.bit_length() - 1) if by > 1 else x
-    return lax.bitcast_convert_type(lax.div(_unsigned(x), _unsigned(by)), jnp.int32)
+    return lax.convert_element_type(lax.div(_unsigned(x), _unsigned(by)), jnp.int32)
 
 
 def divide_up(x: Value, by: Value) -> Value:

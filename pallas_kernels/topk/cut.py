@@ -85,16 +85,17 @@ def _bounds(team: Team, keys: Keys, memory: Shared, key_format: KeyFormat) -> tu
 
 def _count(team: Team, keys: Keys, histogram: Shared, high: Value, bins: Value, shift: Value) -> None:
     """Counts keys from `high` down in the last `bins` bins, each `2 ** shift` wide, and totals every 32 bins."""
-    used = histogram + (_BINS - bins)
+    used, width = histogram + (_BINS - bins), bins << shift
+    low = high - width + 1
+
+    def count(octet: Octet) -> None:
+        for key in octet:  # A predicate would cost a branch each; adding to one spare bin costs nothing.
+            used.update("add", lanes.least_unsigned(lanes.shift_right(high - key, shift), bins), 1)
 
     def step(octets: list[Octet], _: None) -> None:
         for octet in octets:
-            depths = [high - key for key in octet]
-
-            @pl.when(lanes.below(functools.reduce(lanes.least_unsigned, depths), bins << shift))
-            def _(depths: list[Value] = depths) -> None:
-                for depth in depths:  # A predicate would cost a branch each; adding to one spare bin costs nothing.
-                    used.update("add", lanes.least_unsigned(lanes.shift_right(depth, shift), bins), 1)
+            nearest = functools.reduce(lanes.least_unsigned, [key - low for key in octet])
+            pl.when(lanes.below(nearest, width))(functools.partial(count, octet))
 
     keys.fold(step, None)
     lanes.sync_block()

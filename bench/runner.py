@@ -1,0 +1,99 @@
+"""Runs cases in worker processes: all of them compile and check at once, then one at a time measures."""
+
+import functools
+import itertools
+import json
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any
+
+import jax
+import torch
+
+from bench import cases, peers, timing
+from pallas_kernels import bridge
+
+type Record = dict[str, Any]
+
+
+@functools.cache
+def _case(group: str, params: str) -> tuple[Callable[[], Any], dict[str, cases.Task], dict[str, Any]]:
+    make, tasks = cases.GROUPS[group](**json.loads(params))
+    return make, tasks, {name: timing.chain(call) for task in tasks.values() for name, call in task.jitted.items()}
+
+
+def _graphed(task: cases.Task) -> dict[str, cases.Call]:
+    return {name: call for name, call in task.graphed.items() if peers.available() or not name.startswith("sglang")}
+
+
+def _for_jax(task: cases.Task, input_sets: list[Any]) -> list[Any]:
+    return jax.tree.map(lambda x: bridge.to_jax(x, copy=True), [task.for_jax(x) for x in input_sets])
+
+
+def _chain_length(group: str, name: str, sets: int) -> int:
+    """Plain XLA takes seconds to compile a step and milliseconds to run one, so one is enough."""
+    return 1 if (group, name) == ("step", "xla") else min(sets, 8)
+
+
+def _set_count(tasks: dict[str, cases.Task]) -> int:
+    return timing.set_count(max(task.least_bytes for task in tasks.values()))
+
+
+def _check(group: str, params: str) -> None:
+    make, tasks, chains = _case(group, params)
+    torch.manual_seed(0)
+    x = make()
+    for task_name, task in tasks.items():
+        results = {name: call(x) for name, call in _graphed(task).items()}
+        for name in task.jitted:
+            chained = chains[name](_for_jax(task, [x]) * _chain_length(group, name, _set_count(tasks)))
+            results[name] = jax.tree.map(bridge.to_torch, chained[0])
+        for name, result in results.items():
+            if not task.check(x, name, result):
+                raise AssertionError(f"{name} is wrong at {task_name} of {group} {params}")
+    torch.cuda.empty_cache()
+
+
+def _measure(group: str, params: str) -> list[Record]:
+    make, tasks, chains = _case(group, params)
+    torch.manual_seed(0)
+    input_sets = [make() for _ in range(_set_count(tasks))]
+    records = []
+    for task_name, task in tasks.items():
+        times = {name: timing.time_graph(call, input_sets) for name, call in _graphed(task).items()}
+        for name in task.jitted:
+            arrays = _for_jax(task, input_sets[: _chain_length(group, name, len(input_sets))])
+            times[name] = timing.time_jit(chains[name], arrays)
+        floor = round(task.least_bytes / timing.BYTES_PER_US, 2)
+        times = {name: round(us, 2) for name, us in times.items()}
+        records.append(dict(group=group, params=json.loads(params), task=task_name, floor_us=floor, us=times))
+    del input_sets
+    torch.cuda.empty_cache()
+    return records
+
+
+def run(selected: Sequence[tuple[str, dict[str, Any]]], jobs: int, advance: Callable[[str], None]) -> list[Record]:
+    """Calls `advance("check" or "time")` as each case completes that stage."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1")
+    workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(min(jobs, len(selected)))]
+    # Four neighbouring cases mostly share their kernels, so they go to one worker. A step has many of its own.
+    turns = itertools.accumulate(group == "step" or i % 4 == 1 for i, (group, _) in enumerate(selected))
+    work = [
+        (workers[turn % len(workers)], group, json.dumps(params))
+        for turn, (group, params) in zip(turns, selected, strict=True)
+    ]
+    records = []
+    try:
+        for future in as_completed([worker.submit(_check, *case) for worker, *case in work]):
+            future.result()
+            advance("check")
+        for worker, *case in work:
+            records += worker.submit(_measure, *case).result()
+            advance("time")
+    finally:
+        for worker in workers:
+            worker.shutdown(wait=False, cancel_futures=True)
+    return records

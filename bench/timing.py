@@ -1,0 +1,64 @@
+"""How calls are timed. Every call in a measurement has inputs of its own, so they come from device memory."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+
+BYTES_PER_US = 3.0e6
+"""What a device-to-device copy reaches on an H100 SXM; the memory floor is bytes over this."""
+
+
+def set_count(bytes_per_call: float) -> int:
+    """Enough input sets to be many times the size of L2, within reason."""
+    return min(max(math.ceil(6e8 / bytes_per_call), 6), 48)
+
+
+def time_graph(call: Callable[[Any], Any], input_sets: Sequence[Any], replays: int = 11) -> float:
+    """The median microseconds a call, over replays of one CUDA graph of all the calls, each after flushing L2."""
+    call(input_sets[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for inputs in input_sets:
+            call(inputs)
+    graph.replay()
+    larger_than_l2 = torch.ones(2**26, device="cuda")
+    spans = []
+    for _ in range(replays):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        larger_than_l2.sum()
+        start.record()
+        graph.replay()
+        end.record()
+        spans.append((start, end))
+    torch.cuda.synchronize()
+    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in spans) / len(input_sets)
+
+
+def chain(call: Callable[[Any], Any]) -> Callable[[list[Any]], list[Any]]:
+    """One jitted function that makes the call on each input set, strictly one after another."""
+
+    def calls(input_sets: list[Any]) -> list[Any]:
+        results: list[Any] = [()]
+        for inputs in input_sets:
+            inputs, results[-1] = jax.lax.optimization_barrier((inputs, results[-1]))
+            results.append(call(inputs))
+        return results[1:]
+
+    return jax.jit(calls)
+
+
+def time_jit(chained: Callable[[list[Any]], Any], input_sets: list[Any]) -> float:
+    """The median microseconds a call by the host's clock, with the device's queue kept full. L2 is not flushed."""
+
+    def measure(repeats: int) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready([chained(input_sets) for _ in range(repeats)])
+        return (time.perf_counter() - start) / repeats
+
+    repeats = min(math.ceil(0.02 / min(measure(1), measure(1))), 32)
+    return 1e6 * statistics.median(measure(repeats) for _ in range(5)) / len(input_sets)

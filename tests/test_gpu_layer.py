@@ -1,0 +1,113 @@
+"""The per-thread operations against their twins, and the interpreter's own checks."""
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from support import assert_same, ints
+
+from pallas_kernels.gpu import lanes, memory
+from pallas_kernels.gpu.devices import H100
+from pallas_kernels.gpu.jax_launcher import JaxLauncher
+from pallas_kernels.gpu.kernel import Buffer
+
+OPERATIONS = [
+    lambda a, b: lanes.pick(lanes.below(a, b), 1, 0),
+    lambda a, b: lanes.pick(~lanes.below(a, 0x90000000), 1, 0),
+    lanes.least_unsigned,
+    lanes.least,
+    lambda a, b: lanes.shift_right(a, b & 31),
+    lambda a, b: a >> (b & 31),
+    lambda a, b: lanes.divide(a & lanes.INT_MAX, 12),
+    lambda a, b: lanes.count_bits(a),
+    lambda a, b: lanes.highest_bit(a),
+    lambda a, b: lanes.magnitude(a),
+    lambda a, b: lanes.merge_bits(0x88008800, a, b),
+    lambda a, b: lanes.permute_bytes(a, b, b >> 7),
+    lambda a, b: lanes.mask_above([a, b, a ^ b], a + b, 29, 5),
+    lambda a, b: lanes.replace_nan(a, np.dtype("float32")),
+    lambda a, b: lanes.replace_nan(a, np.dtype("float16")),
+    lambda a, b: lanes.multiply_pairs(a & lanes.i32(0x81C081C0), b & 0x1FFF1FFF | 0x60006000),
+    lanes.shuffle,
+    lambda a, b: lanes.shuffle_xor(a, 4),
+    lambda a, b: lanes.warp_reduce("add", a),
+    lambda a, b: lanes.warp_reduce("max", a),
+    lambda a, b: lanes.warp_count(a > b),
+    lambda a, b: lanes.warp_scan(a),
+]
+
+
+def launch(body, x, *, interpreted=True, cluster=1):
+    """Runs `body(block, x, out)` in 128 threads a block, with 128 words of shared memory."""
+
+    @jax.jit
+    def run(x):
+        launcher = JaxLauncher(H100, interpreted)
+        out = launcher.empty((len(OPERATIONS), 128), "int32")
+        operands = dict(x=Buffer.dense(x.shape, x.dtype, x), out=out)
+        launcher.launch(body, operands, writes=[out], grid=1, threads=128, cluster=cluster, shared={"words": 128})
+        return launcher.result(out)
+
+    return np.asarray(run(x))
+
+
+@pytest.mark.gpu
+def test_each_operation_matches_its_twin():
+    def body(block, x, out):
+        a, b = x.integer(0, block.thread), x.integer(1, block.thread)
+        for i, operation in enumerate(OPERATIONS):
+            out.at(i, block.thread).store(4, [operation(a, b)])
+
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 128), np.int32)
+    x[0, :6] = [0, -1, 1, -(2**31), 2**31 - 1, 0x7F800001]
+    assert_same(launch(body, x, interpreted=False), launch(body, x))
+
+
+def exchange(block, barrier, distance):
+    block.shared.words.store(block.thread, block.thread)
+    barrier()
+    return block.shared.words.load(block.thread ^ distance)[0]
+
+
+def test_a_barrier_orders_shared_memory():
+    def body(block, x, out):
+        out.at(0, block.thread).store(4, [exchange(block, lanes.sync_block, 64)])
+
+    assert_same(launch(body, ints(0))[0], np.arange(128, dtype=np.int32) ^ 64)
+
+
+def test_a_copy_arrives_only_when_awaited():
+    def body(block, x, out):
+        block.shared.words.copy_from(block.thread, x.at(block.thread), 4)
+        memory.commit_copies()
+        for pending in (1, 0):
+            memory.await_copies(pending)
+            out.at(pending, block.thread).store(4, block.shared.words.load(block.thread))
+
+    x = np.arange(128, dtype=np.int32)
+    late, early = launch(body, x)[:2]
+    assert (late == x).all() and (early != x).all()
+
+
+def read_remotely_and_exit(block, x, out):
+    exchange(block, lanes.sync_cluster, 0)
+    block.shared.words.load(0, rank=1 - block.rank)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda block, x, out: exchange(block, lambda: None, 1), "read with no barrier"),
+        (lambda block, x, out: exchange(block, lanes.sync_warp, 32), "read with no barrier"),
+        (lambda block, x, out: block.shared.words.store(0, block.thread), "written with no barrier"),
+        (lambda block, x, out: block.shared.words.load(block.thread + 1), "out of bounds"),
+        (lambda block, x, out: pl.when(block.thread < 64)(lanes.sync_block), "only some of 128 threads"),
+        (lambda block, x, out: x.at(4).load(4), "a load outside the operands"),
+        (lambda block, x, out: x.at(0).store(4, [0]), "a store outside the outputs"),
+        (lambda block, x, out: x.at(1).load(8), "misaligned"),
+        (read_remotely_and_exit, "may exit while another reads"),
+    ],
+)
+def test_the_interpreter_reports_what_would_fault_or_race(body, message):
+    with pytest.raises(Exception, match=message):
+        launch(body, ints(0, 0, 0, 0), cluster=2)
