@@ -11,7 +11,7 @@ import jax
 import torch
 
 import pallas_kernels as pk
-from bench import checks, inputs, peers
+from bench import checks, inputs, peers, peers_in_jax
 from bench.inputs import CANDIDATES, K, Layer
 from pallas_kernels import bridge
 
@@ -73,6 +73,7 @@ def step(requests: int, context: int, capacity: int) -> Case:
         graphed["sglang, deep_select"] = lambda x: peers.step(x, peers.dense_layer_deep_select)
         graphed["sglang, top-k v2"] = lambda x: peers.step(x, peers.dense_layer_v2)
         jitted["xla"] = lambda x: run_step(pk, x, implementation="xla")
+        jitted["sglang, jax-triton"] = peers_in_jax.step
     keys = 3 * (context // 2) + context + 4 * min(context, 8 * CANDIDATES)
     task = Task(requests * (68 * keys + 8 * (32 * 258 + 4 * K)), graphed, check, jitted)
     return functools.partial(inputs.step, requests, context, capacity), {"step": task}
@@ -125,11 +126,22 @@ def fp4(heads: int, rows: int, requests: int, context: int) -> Case:
     if requests == 1 and context >= 16 * CANDIDATES:
         compact["sglang, BF16 keys"] = lambda x: peers.bf16_candidate_scores(x.layer, x.bf16_keys, x.blocks)
 
+    jitted: dict[str, Call] = {}
+    if (heads, rows_each, context) == (32, 1, 131072):
+        jitted["ours, jax.jit"] = lambda x: pk.fp4_scores(*x.arguments(), fill=False)
+        jitted["sglang, jax-triton"] = peers_in_jax.scores
+
     queries, picks = rows * heads * 258, rows * K * 4
     all_keys = requests * context * 68 + queries
     some_keys = requests * context * (1 - (1 - listed / context) ** rows_each) * 68 + queries + rows * listed // 2
     return make, {
-        "scores": Task(all_keys + rows * context * 4, dense, lambda x, _, got: checks.nearly_all_equal(got, scores(x))),
+        "scores": Task(
+            all_keys + rows * context * 4,
+            dense,
+            lambda x, _, got: checks.nearly_all_equal(got, scores(x)),
+            jitted,
+            lambda x: x.layer,
+        ),
         "candidate scores": Task(some_keys + rows * listed * 4, compact, check_candidates),
         "dense layer": Task(
             all_keys + picks,
@@ -201,11 +213,25 @@ def top_k(k: int, rows: int, length: int, scores: str) -> Case:
     return make, {"top-k": Task(rows * (length + k) * 4, graphed, check, jitted, lambda x: x.scores)}
 
 
-GROUPS: dict[str, Callable[..., Case]] = {"step": step, "fp4": fp4, "ragged": ragged, "top_k": top_k}
+GROUPS: dict[str, Callable[..., Case]] = {
+    "step": step,
+    "fp4": fp4,
+    "ragged": ragged,
+    "top-k": top_k,
+    "top-k, other rows": top_k,
+}
 
 
-def all_cases() -> list[tuple[str, dict[str, Any]]]:
-    def grid(group: str, **axes: Any) -> list[tuple[str, dict[str, Any]]]:
+type Key = tuple[str, dict[str, Any]]
+"""A group, and the arguments of its function."""
+
+
+def name(key: Key) -> str:
+    return " ".join([key[0], *(f"{axis}={value}" for axis, value in key[1].items())])
+
+
+def all_cases() -> list[Key]:
+    def grid(group: str, **axes: Any) -> list[Key]:
         return [(group, dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
 
     cases = grid("step", requests=(1, 32), context=(4096, 131072), capacity=(inputs.CAPACITY, 2**20 + 128))
@@ -213,8 +239,15 @@ def all_cases() -> list[tuple[str, dict[str, Any]]]:
     for heads, (rows, requests) in itertools.product((32, 64), ((1, 1), (4, 4), (4, 1), (32, 32))):
         cases += grid("fp4", heads=[heads], rows=[rows], requests=[requests], context=(4096, 16384, 131072, 200000))
     cases += grid("ragged", batch=("even", "skewed"))
-    kinds = ("normal", "low", "rising", "equal")
-    cases += grid("top_k", k=(512, 2048), rows=(1, 32, 256), length=(16384, 131072), scores=kinds)
-    for k, rows, length in ((193, 5, 50000), (1024, 100, 70000), (64, 3000, 3000)):
-        cases += grid("top_k", k=[k], rows=[rows], length=[length], scores=["normal"])
+    cases += grid("top-k", k=(512, 2048), rows=(1, 32, 256), length=(16384, 131072), scores=("normal", "low"))
+    other = "top-k, other rows"
+    cases += grid(other, k=(512, 2048), rows=(1, 32, 256), length=(16384, 131072), scores=("rising", "equal"))
+    for k, rows, length in (
+        (193, 5, 50016),
+        (1024, 100, 70016),
+        (64, 3000, 3008),
+        (512, 3, 1000000),
+        (2048, 12, 40000),
+    ):
+        cases += grid(other, k=[k], rows=[rows], length=[length], scores=["normal"])
     return cases

@@ -26,7 +26,7 @@ class Layer:
     """The page table with a line per row, which SGLang's selectors take."""
     lengths: Any
 
-    def arguments(self, tokens: bool = False) -> tuple[Any, ...]:
+    def arguments(self, tokens: bool = False) -> tuple[Any, Any, Any, Any, Any]:
         return self.q, self.weights, self.cache, self.tokens if tokens else self.pages, self.lengths
 
     @property

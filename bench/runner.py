@@ -1,6 +1,8 @@
 """Runs cases in worker processes: all of them compile and check at once, then one at a time measures."""
 
+import datetime
 import functools
+import importlib.metadata
 import itertools
 import json
 import multiprocessing
@@ -13,9 +15,21 @@ import jax
 import torch
 
 from bench import cases, peers, timing
+from bench.report import Record
 from pallas_kernels import bridge
+from pallas_kernels.bridge.direct import describe_device
 
-type Record = dict[str, Any]
+STAGES = "Compiling and checking", "Timing"
+
+
+def obstacle() -> str | None:
+    return describe_device(0).obstacle if torch.cuda.is_available() else "torch finds no CUDA device"
+
+
+def machine() -> dict[str, str]:
+    packages = ["jax", "torch", *["triton", "sglang"] * peers.available()]
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    return {"gpu": torch.cuda.get_device_name(), "date": str(datetime.date.today()), **versions}
 
 
 @functools.cache
@@ -24,8 +38,8 @@ def _case(group: str, params: str) -> tuple[Callable[[], Any], dict[str, cases.T
     return make, tasks, {name: timing.chain(call) for task in tasks.values() for name, call in task.jitted.items()}
 
 
-def _graphed(task: cases.Task) -> dict[str, cases.Call]:
-    return {name: call for name, call in task.graphed.items() if peers.available() or not name.startswith("sglang")}
+def _present(contenders: dict[str, cases.Call]) -> dict[str, cases.Call]:
+    return {name: call for name, call in contenders.items() if peers.available() or not name.startswith("sglang")}
 
 
 def _for_jax(task: cases.Task, input_sets: list[Any]) -> list[Any]:
@@ -33,8 +47,8 @@ def _for_jax(task: cases.Task, input_sets: list[Any]) -> list[Any]:
 
 
 def _chain_length(group: str, name: str, sets: int) -> int:
-    """Plain XLA takes seconds to compile a step and milliseconds to run one, so one is enough."""
-    return 1 if (group, name) == ("step", "xla") else min(sets, 8)
+    """XLA's sorts take seconds to compile for a step and milliseconds to run, so one such step is enough."""
+    return 1 if group == "step" and not name.startswith("ours") else min(sets, 8)
 
 
 def _set_count(tasks: dict[str, cases.Task]) -> int:
@@ -46,8 +60,8 @@ def _check(group: str, params: str) -> None:
     torch.manual_seed(0)
     x = make()
     for task_name, task in tasks.items():
-        results = {name: call(x) for name, call in _graphed(task).items()}
-        for name in task.jitted:
+        results = {name: call(x) for name, call in _present(task.graphed).items()}
+        for name in _present(task.jitted):
             chained = chains[name](_for_jax(task, [x]) * _chain_length(group, name, _set_count(tasks)))
             results[name] = jax.tree.map(bridge.to_torch, chained[0])
         for name, result in results.items():
@@ -62,8 +76,8 @@ def _measure(group: str, params: str) -> list[Record]:
     input_sets = [make() for _ in range(_set_count(tasks))]
     records = []
     for task_name, task in tasks.items():
-        times = {name: timing.time_graph(call, input_sets) for name, call in _graphed(task).items()}
-        for name in task.jitted:
+        times = {name: timing.time_graph(call, input_sets) for name, call in _present(task.graphed).items()}
+        for name in _present(task.jitted):
             arrays = _for_jax(task, input_sets[: _chain_length(group, name, len(input_sets))])
             times[name] = timing.time_jit(chains[name], arrays)
         floor = round(task.least_bytes / timing.BYTES_PER_US, 2)
@@ -74,8 +88,8 @@ def _measure(group: str, params: str) -> list[Record]:
     return records
 
 
-def run(selected: Sequence[tuple[str, dict[str, Any]]], jobs: int, advance: Callable[[str], None]) -> list[Record]:
-    """Calls `advance("check" or "time")` as each case completes that stage."""
+def run(selected: Sequence[cases.Key], jobs: int, advance: Callable[[str], None]) -> list[Record]:
+    """Calls `advance(stage)` as each case completes one of the `STAGES`."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1")
     workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(min(jobs, len(selected)))]
@@ -89,10 +103,10 @@ def run(selected: Sequence[tuple[str, dict[str, Any]]], jobs: int, advance: Call
     try:
         for future in as_completed([worker.submit(_check, *case) for worker, *case in work]):
             future.result()
-            advance("check")
+            advance(STAGES[0])
         for worker, *case in work:
             records += worker.submit(_measure, *case).result()
-            advance("time")
+            advance(STAGES[1])
     finally:
         for worker in workers:
             worker.shutdown(wait=False, cancel_futures=True)

@@ -22,7 +22,7 @@ _this_thread = threading.local()
 
 @functools.cache
 def describe_device(index: int) -> Device:
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)
     return Device(
         found.name, (found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin
     )
@@ -72,6 +72,7 @@ class Plan:
 
     def __init__(self, recorder: Recorder, results: Any, device: torch.device, interpreted: bool) -> None:
         self.device, self.steps = device, recorder.steps
+        self.tree: Any
         leaves, self.tree = jax.tree.flatten(results)
         self.results = [buffer.handle for buffer in leaves]
         # Results are tensors of their own. All other buffers are parts of one, which is freed on return.

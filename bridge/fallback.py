@@ -24,7 +24,7 @@ def call(op: Op, implementation: Implementation, copy: bool, given: dict[str, An
     with jax.enable_x64(True):  # Otherwise JAX would copy int64 indices to narrow them.
         inputs = {name: x for name, x in given.items() if name != "out"}
         shared = arguments.convert(inputs, lambda name, x: dlpack.share(name, x, copy and name != op.updates))
-        results = jax.tree.map(dlpack.to_torch, dispatch.call(op, implementation, donate=True, **shared))
+        results = jax.tree.map(dlpack.to_torch, dispatch.call(op, implementation, True, **shared))
     if op.updates:
         updated = given[op.updates]
         return updated if results.data_ptr() == updated.data_ptr() else updated.copy_(results)

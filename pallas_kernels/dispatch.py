@@ -87,7 +87,7 @@ def check_kinds(op: Op, arguments: dict[str, Any]) -> None:
             raise TypeError(f"{name} holds a torch tensor; use pallas_kernels.bridge.{op.name} for those")
 
 
-def call(op: Op, implementation: Implementation, *, donate: bool = False, **arguments: Any) -> Any:
+def call(op: Op, implementation: Implementation, donate: bool = False, /, **arguments: Any) -> Any:
     """`donate` gives up the argument that the op updates, so that even a call outside `jit` works in place."""
     check_kinds(op, arguments)
     updated = arguments.pop(op.updates) if op.updates and _is_array(arguments[op.updates]) else None

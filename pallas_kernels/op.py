@@ -9,7 +9,7 @@ type Implementation = Literal["pallas", "xla"] | None
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """All three functions take the public function's arguments by keyword, with `Buffer`s for arrays in the first two."""
+    """All three functions take the public function's arguments by keyword; the first two get `Buffer`s for arrays."""
 
     name: str
     check: Callable[..., None]

@@ -6,8 +6,19 @@ import jax
 import numpy as np
 import pytest
 import torch
-from support import DEVICE, ON_GPU, REFERENCE, arrays, assert_same, candidate_lists, ints, map_arrays, problem
-from support import run_python, stable_top_k, tensors
+from support import (
+    DEVICE,
+    REFERENCE,
+    arrays,
+    assert_same,
+    candidate_lists,
+    ints,
+    map_arrays,
+    problem,
+    run_python,
+    stable_top_k,
+    tensors,
+)
 
 import pallas_kernels as pk
 from pallas_kernels import bridge
@@ -131,6 +142,32 @@ def test_a_graph_of_top_k_follows_changed_inputs():
         scores.normal_(), lengths.random_(longest // 2, longest), pages.random_(10**6)
         graph.replay()
         assert_same(got, REFERENCE.top_k(*arrays((scores, 512, lengths)), table=arrays(pk.PageTable(pages, 64))))
+
+
+@pytest.mark.gpu
+def test_inputs_written_by_a_kernel_that_admits_its_successor_early():
+    """Each scorer starts, and looks at its inputs, while `top_k` has yet to write its lengths, table or candidates."""
+    q, weights, cache, _, _ = tensors(list(problem([0, 0], 64, pages=4096)))
+    noise = torch.empty(24, 2, 4096, device="cuda")
+    lengths, pages, blocks = (torch.zeros(2, n, dtype=torch.int32, device="cuda") for n in (1, 64, 300))
+
+    def layers(between=lambda: None):
+        for i in range(24):
+            out, width = [(lengths, 4096), (pages, 4096), (blocks, 512)][i % 3]
+            bridge.top_k(noise[i, :, :width], out.shape[1], out=out)
+            arguments = q, weights, cache, pk.PageTable(pages, 64), lengths[:, 0], blocks
+            between()
+            yield bridge.select_from_candidates(*arguments, k=64, is_sorted=True)
+
+    noise.normal_()
+    list(layers())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = list(layers())
+    for _ in range(5):
+        noise.normal_()
+        graph.replay()
+        assert_same(got[3:], list(layers(torch.cuda.synchronize))[3:])
 
 
 @pytest.mark.gpu

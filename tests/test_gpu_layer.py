@@ -27,6 +27,7 @@ OPERATIONS = [
     lambda a, b: lanes.mask_above([a, b, a ^ b], a + b, 29, 5),
     lambda a, b: lanes.replace_nan(a, np.dtype("float32")),
     lambda a, b: lanes.replace_nan(a, np.dtype("float16")),
+    lambda a, b: lanes.greater_float(a, b & -0x40014001, np.dtype("bfloat16")),
     lambda a, b: lanes.multiply_pairs(a & lanes.i32(0x81C081C0), b & 0x1FFF1FFF | 0x60006000),
     lanes.shuffle,
     lambda a, b: lanes.shuffle_xor(a, 4),

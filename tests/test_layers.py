@@ -3,8 +3,19 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, INT_MAX, ON_GPU, REFERENCE, assert_same, candidate_lists, golden, ints, padded, problem
-from support import stable_top_k
+from support import (
+    BF16,
+    INT_MAX,
+    ON_GPU,
+    REFERENCE,
+    assert_same,
+    candidate_lists,
+    golden,
+    ints,
+    padded,
+    problem,
+    stable_top_k,
+)
 
 import pallas_kernels as pk
 
@@ -168,3 +179,17 @@ def test_in_64_bit_mode():
         x = x.replace(lengths=x.lengths.astype(np.int64))
         assert_same(three_layers(pk, x, blocks, 16, 9), want)
         assert_same(three_layers(REFERENCE, x, blocks, 16, 9), want)
+
+
+@pytest.mark.gpu
+def test_jit_does_not_copy_the_cache():
+    x = problem([500, 9], 512, pages=20000)
+    x.cache = np.stack([x.cache] * 2).reshape(2, -1, 64, 1, 68)
+
+    def write_and_select(q, weights, cache, table, lengths, layer):
+        cache = pk.store_fp4_keys(cache, q[:, 0], lengths, layer=layer)
+        selection, blocks = pk.select_and_publish(q, weights, cache, table, lengths, layer=layer)
+        return cache, selection, pk.select_from_candidates(q, weights, cache, table, lengths, blocks, layer=layer)
+
+    memory = jax.jit(write_and_select, donate_argnums=2).lower(*x, 1).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**20 < x.cache.nbytes == memory.alias_size_in_bytes

@@ -4,18 +4,19 @@ import dataclasses
 from typing import Any
 
 from pallas_kernels import checks, tables
-from pallas_kernels.fp4 import scorer
+from pallas_kernels.fp4 import scorer, stream
 from pallas_kernels.fp4.context import BLOCK, SLOT_BYTES, Context
 from pallas_kernels.fp4.decode import HEAD_DIM
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket
+from pallas_kernels.records import Table
 
 MAX_HEADS = 64
 _BLOCKS_PER_MULTIPROCESSOR = 4
 
 
 def check_cache(cache: Any, layer: Any) -> Buffer:
-    """Returns the cache as `[(layers,) pages, bytes]`, the form that an engine's `[pages, P, 1, 68]` view stands for."""
+    """Returns the cache as `[(layers,) pages, bytes]`, which an engine's `[pages, P, 1, 68]` view stands for."""
     if isinstance(cache, Buffer) and cache.ndim >= 4 and cache.shape[-2:] == (1, SLOT_BYTES):
         if (cache.strides[-3], cache.strides[-1]) != (SLOT_BYTES, 1):
             raise ValueError(f"cache must be contiguous within a page, got strides {cache.strides}")
@@ -92,7 +93,9 @@ class Inputs:
             )
         if not self.rows:
             return
-        config = choose_config(launcher.device, self.q.shape[1], bucket(self.rows) * bucket(scores.shape[1]))
+        config = choose_config(
+            launcher.device, self.q.shape[1], self.table, bucket(self.rows) * bucket(scores.shape[1])
+        )
         launcher.launch(
             scorer.fp4_score,
             dict(
@@ -114,8 +117,10 @@ class Inputs:
         )
 
 
-def choose_config(device: Device, heads: int, most_columns: int) -> scorer.Config:
+def choose_config(device: Device, heads: int, table: Table, most_columns: int) -> scorer.Config:
     """Little work is cut finer, so that it still reaches every multiprocessor."""
     blocks = _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors
     tiles = next((tiles for tiles in (1, 2) if most_columns <= 64 * tiles * blocks), 4)
+    if heads > 32 and not stream.has_runs(table):  # An entry for each of eight keys would pass 128 registers.
+        tiles = min(tiles, 2)
     return scorer.Config(heads, tiles, 2, blocks)

@@ -9,7 +9,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.ptx import Value
 
 _ROW_COST = 2
@@ -17,18 +16,21 @@ _ROW_COST = 2
 
 
 def for_each_stretch(
-    block: Block,
+    thread: Value,
+    index: Value,
     blocks: int,
     rows: Value,
     length: Callable[[Value], Value],
     chunks: Callable[[Value], Value],
     work: Callable[[Value, Value, Value, Value], None],
+    on_share: Callable[[Value], None] = lambda _: None,
 ) -> None:
-    """Calls `work(row, its length, first chunk, end chunk)` for each part of a row that falls to this block.
+    """Calls `work(row, its length, first chunk, end chunk)` for each part of a row that falls to block `index`.
 
     `length(row)` must tolerate rows past the last; `chunks(length)` is the size of a row.
+    `on_share` is first told how many chunks a block has.
     """
-    lane = block.thread & 31
+    lane = thread & 31
 
     def cost(row: Value, n: Value) -> Value:
         return lanes.pick(row < rows, chunks(n) + _ROW_COST, 0)
@@ -38,10 +40,9 @@ def for_each_stretch(
     total = lanes.warp_reduce("add", mine)
     share = lanes.divide(total, blocks)
     extra = total - share * blocks
-    begin = block.index * share + lanes.least(block.index, extra)
-    end = begin + share + lanes.pick(block.index < extra, 1, 0)
-    # Waiting blocks of the next kernel would take room from a long run, but their start-up hides behind a short one.
-    pl.when(share < 4)(lanes.admit_next_kernel)
+    begin = index * share + lanes.least(index, extra)
+    end = begin + share + lanes.pick(index < extra, 1, 0)
+    on_share(share)
 
     def batch(state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
         base, done, lengths = state
@@ -58,4 +59,7 @@ def for_each_stretch(
 
         return base + 32, lanes.shuffle(ends, 31), length(base + 32 + lane)
 
-    lax.while_loop(lambda state: (state[1] < end) & (begin < end), batch, (lanes.i32(0), lanes.i32(0), first_lengths))
+    def unfinished(base: Value, done: Value) -> Value:
+        return (done < end) & (begin < end) & (base < rows)
+
+    lax.while_loop(lambda state: unfinished(*state[:2]), batch, (lanes.i32(0), lanes.i32(0), first_lengths))

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 
 from pallas_kernels.fp4 import decode, schedule, stream
 from pallas_kernels.fp4.context import BLOCK, Context
@@ -22,6 +23,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.topk import keys as order
 
 _FILL_SEGMENT = 4096
+_MOST_ROWS_TO_PREFETCH = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +70,11 @@ def _score_chunks(
         cursor, bits = keys.copy(index + ahead, cursor, block.shared.keys + free)
         memory.await_copies(ahead)
         lanes.sync_warp()  # The scales that other lanes copied have arrived.
+        mine: list[Value] = []
         for tile in range(config.tiles):
             decoded = decode.decode(*keys.read(block.shared.keys + current, tile))
             sums = decode.score_tile(decoded, block.shared.query, head_weights)
-            if tile == 0:
-                mine = sums
-            else:
-                mine = [lanes.pick(my_tile == tile, *pair) for pair in zip(sums, mine, strict=True)]
+            mine = [lanes.pick(my_tile == tile, *pair) for pair in zip(sums, mine, strict=True)] if mine else sums
         write(keys.column(index) + 2 * my_tile, lanes.round_to_pair(*mine), visible[0] >> 2 * my_tile)
         return cursor, [*visible[1:], bits], lanes.pick(current == ahead * words, 0, current + words), current
 
@@ -101,7 +101,7 @@ def _write_keys(
     keys = order.to_keys(pair, np.dtype(jnp.bfloat16))
     keys = [lanes.pick(visible & (1 << i) != 0, key, order.ABSENT) for i, key in enumerate(keys)]
     wanted = mine & (column < columns)
-    scores.at(column).store(4, [lanes.permute_bytes(*keys, 0x7632)], where=wanted)
+    scores.at(column).store(4, [lanes.permute_bytes(keys[0], keys[1], 0x7632)], where=wanted)
     if maxima is not None:
         best = lanes.largest(keys)
         for distance in {1: (4, 8), 2: (1, 4), 4: (1, 2)}[tiles]:  # The other lanes that hold this block.
@@ -124,6 +124,31 @@ def _fill_unseen(block: Block, blocks: int, context: Context, scores: Global) ->
             scores.at(row, column).store(4, [lanes.NEGATIVE_INFINITY["float32"]])
 
 
+def _prefetch(block: Block, config: Config, pool: stream.Pool, context: Context, q: Global, weights: Global) -> None:
+    """Follows lengths and tables to each stretch's first keys while the previous kernel still runs.
+
+    What it reads may be stale or half written, so nothing comes of it but hints to L2. The first half of the grid
+    does it for all, because the last blocks may find no room until that kernel has ended.
+    """
+    thread = block.thread & 63
+
+    def work(row: Value, length: Value, first: Value, stop: Value) -> None:
+        q.at(row, thread >> 1, (thread & 1) * 64).prefetch(where=thread < 2 * config.heads)
+        weights.at(row).prefetch(where=thread == 0)
+        keys = stream.KeyStream(block.thread, config.tiles, pool, context, row, length, stop)
+        keys.prefetch(first * (64 * config.tiles) + thread * BLOCK)
+
+    index = 2 * block.index + (lanes.warp_index(block.thread) >> 1)
+    pl.when(index < config.blocks)(lambda: _share_out(block.thread, index, config, context, work))
+
+
+def _share_out(thread: Value, index: Value, config: Config, context: Context, *actions: Any) -> None:
+    def chunks(length: Value) -> Value:
+        return lanes.divide_up(context.columns(length), 64 * config.tiles)
+
+    schedule.for_each_stretch(thread, index, config.blocks, context.rows, context.length, chunks, *actions)
+
+
 def fp4_score(
     block: Block,
     *,
@@ -139,14 +164,14 @@ def fp4_score(
     config: Config,
 ) -> None:
     """Writes float32 scores, or int16 keys (see `topk.keys`) and optionally the best of each block."""
+    if context.table.requests is not None:
+        context.table.requests.at(block.thread).prefetch(where=block.thread < context.rows)
+    if memory.KNOBS.get("prefetch", 1):
+        pl.when(context.rows <= _MOST_ROWS_TO_PREFETCH)(
+            lambda: _prefetch(block, config, stream.Pool.of(cache, layer, page_size), context, q, weights)
+        )
     lanes.await_previous_kernel()
-    pages = cache.shape[0]
-    if layer is not None:
-        layer = layer.integer() if isinstance(layer, Global) else layer
-        pages, cache = lanes.pick(lanes.below(layer, cache.shape[0]), cache.shape[1], 0), cache[layer]
-    if context.table.requests is not None:  # Brings them into L1 while the lengths are on their way.
-        context.table.requests.integer(block.thread, where=block.thread < context.rows)
-    pool = stream.Pool(cache, page_size, pages * page_size)
+    pool = stream.Pool.of(cache, layer, page_size)
     mine = block.thread & 3 < config.tiles
 
     def work(row: Value, length: Value, first: Value, stop: Value) -> None:
@@ -161,9 +186,10 @@ def fp4_score(
         keys = stream.KeyStream(block.thread, config.tiles, pool, context, row, length, stop)
         _score_chunks(block, config, keys, q[row], weights[row], first, stop, write)
 
-    def chunks(length: Value) -> Value:
-        return lanes.divide_up(context.columns(length), 64 * config.tiles)
+    def admit(share: Value) -> None:
+        """Waiting blocks of the next kernel would take room from a long run, but start up behind a short one."""
+        pl.when(share < memory.KNOBS.get("admit", 4))(lanes.admit_next_kernel)
 
-    schedule.for_each_stretch(block, config.blocks, context.rows, context.length, chunks, work)
+    _share_out(block.thread, block.index, config, context, work, admit)
     if fill:
         _fill_unseen(block, config.blocks, context, scores)

@@ -5,14 +5,14 @@ so only its warp need wait for them. Table entries are read a chunk ahead of the
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pallas_kernels import tables
 from pallas_kernels.fp4.context import BLOCK, PAYLOAD_BYTES, SLOT_BYTES, Context
 from pallas_kernels.gpu import lanes, memory
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.records import PageTable
+from pallas_kernels.records import PageTable, Table
 
 THREADS = 128
 _TILE_WORDS = 64 * SLOT_BYTES // 4  # Each thread's two 16-byte payloads, then each quad's two scale words.
@@ -27,6 +27,15 @@ class Pool:
     page_size: int
     slots: Value
 
+    @classmethod
+    def of(cls, cache: Global, layer: Any, page_size: int) -> "Pool":
+        if layer is None:
+            return cls(cache, page_size, cache.shape[0] * page_size)
+        layer = layer.integer() if isinstance(layer, Global) else layer
+        return cls(
+            cache[layer], page_size, lanes.pick(lanes.below(layer, cache.shape[0]), cache.shape[1], 0) * page_size
+        )
+
 
 class Cursor(NamedTuple):
     """What a thread has read ahead for the next two chunks to be copied."""
@@ -36,6 +45,11 @@ class Cursor(NamedTuple):
     entries: list[Value]
     block: Value
     """Its block in the chunk after."""
+
+
+def has_runs(table: Table) -> bool:
+    """Whether one entry locates a whole block of keys."""
+    return isinstance(table, PageTable) and table.page_size % BLOCK == 0
 
 
 def stage_words(tiles: int) -> int:
@@ -57,8 +71,7 @@ class KeyStream:
         )
         self.line = tables.Line.of(context.table, row)
         self.end = lanes.least(stop * (64 * tiles), context.columns(length))
-        contiguous = isinstance(context.table, PageTable) and context.table.page_size % BLOCK == 0
-        self.run = 2 * tiles if contiguous else 1  # Keys that one table entry locates.
+        self.run = 2 * tiles if has_runs(context.table) else 1  # Keys that one table entry locates.
 
     def column(self, chunk: Value) -> Value:
         """The first of this thread's quad."""
@@ -75,7 +88,7 @@ class KeyStream:
         return Cursor(position, [self.line.fetch(key, key < self.length) for key in keys], following)
 
     def copy(self, chunk: Value, cursor: Cursor, stage: Shared) -> tuple[Cursor, Value]:
-        """Starts a chunk's copies as one group. Returns the next cursor, and a bit for each of the quad's visible keys."""
+        """Starts a chunk's copies as one group. Returns the next cursor, and a bit for each visible key of the quad."""
         size, quarter, visible = self.pool.page_size, self.thread & 3, 0
         for first, entry in zip(range(0, 2 * self.tiles, self.run), cursor.entries, strict=True):
             slot = self.line.slot(cursor.position + first, entry)
@@ -96,6 +109,18 @@ class KeyStream:
             visible |= lanes.pick(exists, ((1 << count) - 1) << first, 0)
         memory.commit_copies()
         return self.cursor(cursor.block, self.block(chunk + 2)), visible
+
+    def prefetch(self, column: Value) -> None:
+        """Brings the block at a column into L2, supposing that its slots are consecutive."""
+        block = self.context.block_of(self.row, column, column < self.end)
+        entry = self.line.fetch(block * BLOCK, lanes.below(block, lanes.divide_up(self.length, BLOCK)))
+        slot, size = self.line.slot(block * BLOCK, entry), self.pool.page_size
+        exists = lanes.below(slot, self.pool.slots)
+        page, within = self.pool.pages.at(lanes.divide(slot, size)), slot & (size - BLOCK)
+        payload = page.advance(within, PAYLOAD_BYTES)
+        for offset in range(0, BLOCK * PAYLOAD_BYTES, memory.KNOBS.get("line", 128)):
+            payload.prefetch(offset=offset, where=exists)
+        page.advance(within, 4).prefetch(offset=size * PAYLOAD_BYTES, where=exists)
 
     def read(self, stage: Shared, tile: int) -> tuple[list[list[Value]], list[Value]]:
         """This lane's scale group of the quad's two keys in a tile: their payload words and scale bytes."""

@@ -40,7 +40,7 @@ class _Evaluator:
         values = dict(zip(variables, [*jaxpr.consts, *arguments][-len(variables) :], strict=False))
 
         def read(atom: Any) -> Any:
-            return atom.aval.dtype.type(atom.val) if isinstance(atom, core.Literal) else values[atom]
+            return atom.aval.dtype.type(atom.val) if hasattr(atom, "val") else values[atom]
 
         for eqn in jaxpr.eqns:
             operands, name = [read(atom) for atom in eqn.invars], eqn.primitive.name

@@ -122,19 +122,19 @@ class Kernel:
                 self._run(refs, scratch)
 
         body.__name__ = self.body.__name__.strip("_")
-        clusters = {"cluster": (self.cluster,), "cluster_names": (CLUSTER_AXIS,)} if self.cluster > 1 else {}
         return plgpu.kernel(
             body,
             out_type=tuple(outputs),
             scratch_types={name: plgpu.SMEM((words,), jnp.int32) for name, words in self.shared},
             grid=(self.grid,),
             grid_names=(GRID_AXIS,),
+            cluster=(self.cluster,) * (self.cluster > 1),
+            cluster_names=(CLUSTER_AXIS,) * (self.cluster > 1),
             num_threads=self.threads // 128,
             thread_name="pallas_kernels_warpgroup",
             compiler_params=plgpu.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
             ),
-            **clusters,
         )
 
     def _run(self, refs: Sequence[Any], scratch: Mapping[str, Any]) -> None:

@@ -127,7 +127,7 @@ def merge_bits(mask: int, ones: Value, zeros: Value) -> Value:
 
 
 def permute_bytes(a: Value, b: Value, selector: Value) -> Value:
-    """Byte `i` of the result is the byte of `b:a` named by nibble `i`; a nibble of 8 or more spreads that byte's sign."""
+    """Byte `i` of the result is the byte of `b:a` named by nibble `i`; a nibble from 8 up spreads that byte's sign."""
 
     def twin(_: Machine, a: Any, b: Any, selector: Any) -> Any:
         source = a.view(np.uint32).astype(np.int64) | b.astype(np.int64) << 32
@@ -163,8 +163,9 @@ def unpack_pair(pair: Any) -> np.ndarray:
 
 
 def pack_pair(values: np.ndarray) -> np.ndarray:
-    """For twins: the inverse of `unpack_pair`, rounding to nearest even."""
-    return np.ascontiguousarray(values.astype(np.float32).astype(ml_dtypes.bfloat16)).view(np.int32)[..., 0]
+    """For twins: the inverse of `unpack_pair`, rounding to nearest even. The GPU has a single NaN."""
+    bits = values.astype(np.float32).astype(ml_dtypes.bfloat16).view(np.int16)
+    return np.ascontiguousarray(np.where(np.isnan(values), np.int16(0x7FFF), bits)).view(np.int32)[..., 0]
 
 
 def multiply_pairs(a: Value, b: Value, *, pure: bool = True) -> Value:
@@ -184,15 +185,22 @@ def round_to_pair(first: Value, second: Value, *, relu: bool = False) -> Value:
     return int_op(f"cvt.rn{'.relu' * relu}.bf16x2.f32 $0, $2, $1;", first, second, twin=twin)
 
 
-def replace_nan(word: Value, dtype: np.dtype) -> Value:
-    """A float32 word or a pair, with -inf in place of NaN."""
+def greater_float(a: Value, b: Value, dtype: np.dtype) -> Value:
+    """The maximum of two float32 words, or of each half of two pairs. A number beats NaN."""
     kind = {"float32": "f32", "bfloat16": "bf16x2", "float16": "f16x2"}[dtype.name]
 
-    def twin(_: Machine, word: Any, lowest: Any) -> Any:
-        word, lowest = (np.ascontiguousarray(x).view(dtype) for x in (word, lowest))
-        return np.where(np.isnan(word), lowest, word).view(np.int32)
+    def twin(_: Machine, *words: Any) -> Any:
+        floats = [np.ascontiguousarray(x).view(dtype) for x in words]
+        bits = [x.view(f"i{dtype.itemsize}") for x in floats]
+        keys = [np.where(x < 0, ~(x & np.iinfo(x.dtype).max), x) for x in bits]  # Floats would flush subnormals.
+        return np.where(np.isnan(floats[0]) | ~np.isnan(floats[1]) & (keys[1] > keys[0]), *bits[::-1]).view(np.int32)
 
-    return int_op(f"max.{kind} $0, $1, $2;", word, NEGATIVE_INFINITY[dtype.name], twin=twin)
+    return int_op(f"max.{kind} $0, $1, $2;", a, b, twin=twin)
+
+
+def replace_nan(word: Value, dtype: np.dtype) -> Value:
+    """A float32 word or a pair, with -inf in place of NaN."""
+    return greater_float(word, NEGATIVE_INFINITY[dtype.name], dtype)
 
 
 # ---- Warp collectives. All 32 threads of a warp must reach them together.
@@ -261,7 +269,7 @@ def sync_cluster() -> None:
 
 
 def await_previous_kernel() -> None:
-    """A kernel that calls this may start while its predecessor runs, and must not touch its data before the call."""
+    """A kernel that calls this may start while its predecessor runs, and until then may only use its data for hints."""
     plgpu.griddepcontrol_wait()
 
 

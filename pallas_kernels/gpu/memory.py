@@ -11,6 +11,8 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.ptx import Value, ptx, signed
 
+KNOBS: dict[str, Any] = {}
+
 
 def _registers(first: int, count: int) -> str:
     names = ", ".join(f"${first + i}" for i in range(count))
@@ -66,6 +68,14 @@ class Pointer(NamedTuple):
             return [np.where(where, word, *other) for word in words] if other else words
 
         return ptx(asm, *self, where, *defaults, outs=[jnp.int32] * count, twin=twin)
+
+    def prefetch(self, *, offset: int = 0, where: Value = True) -> None:
+        """Starts bringing a line into L2. That is coherent, so it may precede `await_previous_kernel`."""
+
+        def twin(m: Machine, low: Any, high: Any, where: Any) -> None:
+            m.load(_join(low, high) + offset, 1, where)
+
+        ptx(f"{{.reg .b64 a; mov.b64 a, {{$0, $1}}; @$2 prefetch.global.L2 [a+{offset}];}}", *self, where, twin=twin)
 
     def store(self, size: int, words: Sequence[Value], *, offset: int = 0, where: Value = True) -> None:
         count, suffix = _access(size)
@@ -140,6 +150,9 @@ class Shared:
 
         kind = "cg.shared.global.L2::128B" if size == 16 else "ca.shared.global"
         asm = f"{{.reg .b64 a; mov.b64 a, {{$1, $2}}; @$3 cp.async.{kind} [$0], [a+{offset}], {size};}}"
+        if KNOBS.get("evict"):
+            kind = "cg.shared.global.L2::cache_hint.L2::128B" if size == 16 else "ca.shared.global.L2::cache_hint"
+            asm = f"{{.reg .b64 a, p; createpolicy.fractional.L2::evict_first.b64 p; mov.b64 a, {{$1, $2}}; @$3 cp.async.{kind} [$0], [a+{offset}], {size}, p;}}"
         ptx(asm, (self + index).address, *source, where, twin=twin)
 
     def store(self, index: Value, *words: Value, where: Value = True) -> None:

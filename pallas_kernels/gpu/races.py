@@ -1,5 +1,6 @@
 """Shared memory for the interpreter. Lockstep would hide a missing barrier, so each word records who touched it."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class SharedMemory:
         self.threads, self.cluster, self.words = threads, cluster, words
         self.data = junk(blocks * words)
         sizes = [1, 32, threads] + [threads * cluster] * (cluster > 1)
-        self.scopes = [_Scope(blocks * threads, *pair, blocks * words) for pair in zip(sizes, sizes[1:], strict=False)]
+        self.scopes = [_Scope(blocks * threads, *pair, blocks * words) for pair in itertools.pairwise(sizes)]
 
     def sync(self, active: np.ndarray, threads: int) -> None:
         for scope in self.scopes:

@@ -49,7 +49,8 @@ def _host_device() -> Any:
     infer = mosaic_utils._infer_arch
     mosaic_utils._infer_arch = lambda: target.capability if (target := _target.get()) else infer()
     mosaic_core.jax = _JaxWithTarget()  # type: ignore[assignment]
-    return xla_client.make_cpu_client(num_devices=1).local_devices()[0]
+    client: Any = xla_client.make_cpu_client(num_devices=1)
+    return client.local_devices()[0]
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ def _mask(team: Team, octets: list[Octet], bar: Value) -> Value:
     parts = [lanes.shuffle(mask, team.lane * n + i) for i in range(n)]
     selector = lanes.divide(team.lane * n, 32) * 0x11 + 0x40
     pairs = [lanes.permute_bytes(parts[i], parts[i + 1], selector) for i in range(0, n, 2)]
-    return pairs[0] & 0xFFFF if n == 2 else lanes.permute_bytes(*pairs, 0x5410)
+    return pairs[0] & 0xFFFF if n == 2 else lanes.permute_bytes(pairs[0], pairs[1], 0x5410)
 
 
 def _lowest_bits(mask: Value, count: Value) -> Value:

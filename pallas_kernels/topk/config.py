@@ -13,8 +13,6 @@ class Config:
     """Octets that a thread keeps in registers: 1, 2 or 4. What does not fit is read again in every pass."""
     cluster: int
     """Blocks that share a long row."""
-    alone: int
-    """Up to this many keys, the first block of a cluster works alone."""
     longest: int
     """An upper bound on a row's length, skew included."""
     group: int = 0
@@ -24,23 +22,29 @@ class Config:
 
     @property
     def resident(self) -> int:
-        """Keys in one block's registers."""
+        """Keys in one block's registers. Up to this many, the first block of a cluster works alone."""
         return self.threads * self.octets * 8
+
+
+def _team(device: Device, rows: int, keys: int) -> tuple[int, int, int]:
+    """The threads, octets and cluster size for rows of `keys`, as measured on an H100."""
+    widest = 16 if device.multiprocessors >= 128 else 8  # Smaller chips may have no group of 16 multiprocessors.
+    cluster = max(min(bucket(device.multiprocessors + 1) // 2 // bucket(rows), keys // 2048, widest), 1)
+    cluster = cluster if keys > 4096 else 1
+    shapes = {1024: (128, 1), 2048: (256, 1), 4096: (256, 2), 8192: (256, 4) if cluster == 16 else (512, 2)}
+    return *shapes.get(max(keys // cluster, 1024), (512, 4)), cluster
 
 
 def choose(device: Device, rows: int, longest: int, k: int, *, given_group: int = 0) -> Config:
     """`given_group` is the size of the groups whose maxima come at no cost, if any."""
     longest = bucket(longest)
-    threads, octets = (128, 1) if longest <= 1024 else (256, 2) if longest <= 4096 else (512, 4)
-    alone = 16384 if given_group else 8192
-    cluster = max(min(bucket(device.multiprocessors + 1) // 2 // bucket(rows), longest // alone, 8), 1)
-    config = Config(threads, octets, cluster, alone, longest)
-    if given_group:
-        direct = max(config.resident, 2 * given_group * k)
-        return dataclasses.replace(config, group=given_group, direct=direct) if longest > direct else config
-    direct = 2 * config.resident * cluster
-    if longest <= direct:
-        return config
+    whole = Config(*_team(device, rows, longest), longest)
+    # A second selection costs less than a second chunk; a second kernel costs about as much.
+    if longest <= whole.resident * (whole.cluster if given_group or whole.cluster > 1 else 2):
+        return whole
     # Two selections of about equal size: the maxima, and the best k groups' contents.
-    group = min(max(bucket(int((longest / k) ** 0.5)), 8), 64)
-    return dataclasses.replace(config, group=group, direct=max(direct, group * k))
+    group = given_group or min(max(bucket(int((longest / k) ** 0.5)), 8), 64)
+    if longest <= 2 * group * k:
+        return whole
+    config = Config(*_team(device, rows, max(longest // group, bucket(group * k))), longest, group)
+    return dataclasses.replace(config, direct=max(config.resident * config.cluster, group * k))

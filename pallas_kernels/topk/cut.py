@@ -132,7 +132,7 @@ def find(team: Team, keys: Keys, memory: Shared, key_format: KeyFormat, k: int, 
     top, grain = _bounds(team, keys, memory, key_format)
 
     def narrow(state: tuple[Cut, Value, Value, Value]) -> tuple[Cut, Value, Value, Value]:
-        cut, widest, parity, _ = state
+        cut, widest, parity = state[:3]
         span = lanes.least_unsigned(cut.high - cut.low, widest)
         shift = lanes.greatest(lanes.highest_bit(span) + (1 - _BIN_BITS), 0)
         histogram = memory + parity * _HISTOGRAM

@@ -30,6 +30,11 @@ class Windows:
     def row(self, index: Value) -> Row:
         return Row.window(self.scores, index, *self.span(index))
 
+    def prefetch(self, index: Value) -> None:
+        """The scores are fresh from the previous kernel, but their bounds are likely to have left L2."""
+        for bounds in filter(None, (self.lengths, self.starts)):
+            bounds.at(index).prefetch(where=index < self.scores.shape[0])
+
     def span(self, index: Value) -> tuple[Value, Value]:
         """The start and the length; empty for a row past the last."""
         rows, width = self.scores.shape
@@ -46,6 +51,7 @@ class Windows:
 
 def top_k_maxima(block: Block, *, windows: Windows, out: Global, config: Config, parts: int) -> None:
     index = lanes.divide(block.index, parts)
+    windows.prefetch(index)
     lanes.await_previous_kernel()
     lanes.admit_next_kernel()
     scores = windows.row(index)
@@ -66,6 +72,7 @@ def top_k(
 ) -> None:
     """The outputs are indices, slots and values."""
     index = block.index
+    windows.prefetch(index)
     select.prepare(block, config)
     lanes.await_previous_kernel()
     lanes.admit_next_kernel()
@@ -83,5 +90,5 @@ def top_k(
             slots = line.slots(picks, exist)
         return [[x + offset for x in picks], slots, values]
 
-    groups = group_maxima and maxima.row(group_maxima, index, scores, config.group)
+    groups = None if group_maxima is None else maxima.row(group_maxima, index, scores, config.group)
     select.select(block, config, k, scores, groups, lambda picks: select.write(picks, k, index, outputs, words))

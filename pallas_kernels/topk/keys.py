@@ -67,20 +67,34 @@ class Row:
         """Positions outside the window, and octets that are not wanted, come back ABSENT."""
         firsts = [octet * 8 for octet in octets]
         ends = [lanes.pick(want, self.end, 0) for want in wanted]
-        words = [self._words(first, end) for first, end in zip(firsts, ends, strict=True)]
-        keys = [[key for word in octet for key in to_keys(word, self.dtype)] for octet in words]
-
-        def masked() -> list[Octet]:
-            result = []
-            for octet, first, end in zip(keys, firsts, ends, strict=True):
-                offset, count = first - self.skew, lanes.greatest(end - self.skew, 0)
-                result.append([lanes.pick(lanes.below(offset + i, count), key, ABSENT) for i, key in enumerate(octet)])
-            return result
-
-        whole = [
-            want & (first >= self.skew) & (first + 8 <= self.end) for want, first in zip(wanted, firsts, strict=True)
-        ]
+        keys = list(map(self._keys, list(map(self._words, firsts, ends))))
+        whole = [want & self._inside(first) for want, first in zip(wanted, firsts, strict=True)]
+        masked = lambda: list(map(self._mask, keys, firsts, ends))  # noqa: E731
         return list(lax.cond(functools.reduce(operator.and_, whole), lambda: keys, masked))
+
+    def best(self, octets: Sequence[Value]) -> list[Value]:
+        """The largest key of each octet. Comparing floats first leaves only one word to convert."""
+
+        def reduce(first: Value, words: list[Value]) -> Value:
+            greater = functools.partial(lanes.greater_float, dtype=self.dtype)
+            return lax.cond(
+                self._inside(first),
+                lambda: lanes.largest(to_keys(functools.reduce(greater, words), self.dtype)),
+                lambda: lanes.largest(self._mask(self._keys(words), first, self.end)),
+            )
+
+        firsts = [octet * 8 for octet in octets]
+        return list(map(reduce, firsts, [self._words(first, self.end) for first in firsts]))
+
+    def _inside(self, first: Value) -> Value:
+        return (first >= self.skew) & (first + 8 <= self.end)
+
+    def _keys(self, words: list[Value]) -> Octet:
+        return [key for word in words for key in to_keys(word, self.dtype)]
+
+    def _mask(self, keys: Octet, first: Value, end: Value) -> Octet:
+        offset, count = first - self.skew, lanes.greatest(end - self.skew, 0)
+        return [lanes.pick(lanes.below(offset + i, count), key, ABSENT) for i, key in enumerate(keys)]
 
     def _words(self, first: Value, end: Value) -> list[Value]:
         size = self.dtype.itemsize

@@ -31,8 +31,7 @@ def reduce(block: Block, scores: Row, maxima: Global, group: int, part: Value, p
     @lanes.for_each(warp_start, lanes.divide_up(scores.end, 8), parts * THREADS * _OCTETS)
     def _(start: Value) -> None:
         octets = [start + lane + 32 * i for i in range(_OCTETS)]
-        for octet, keys in zip(octets, scores.load(octets, [True] * _OCTETS), strict=True):
-            best = lanes.largest(keys)
+        for octet, best in zip(octets, scores.best(octets), strict=True):
             for step in range(span.bit_length() - 1):
                 best = lanes.greatest(best, lanes.shuffle_xor(best, 1 << step))
             size = maxima.dtype.itemsize

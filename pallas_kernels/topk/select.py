@@ -55,10 +55,11 @@ def select(
     key_format = cut.KeyFormat.of(scores.dtype.name)
     grouped = False if maxima is None else scores.end > config.direct
     length = scores.end if maxima is None else lanes.pick(grouped, maxima.end, scores.end)
-    team = Team(block, config, config.cluster > 1 and length > max(config.alone, k + 8), lanes.warp_index(block.thread))
+    alone = max(config.resident, k + 8)
+    team = Team(block, config, config.cluster > 1 and length > alone, lanes.warp_index(block.thread))
 
     def most(longest: int) -> int:
-        return -(-max(min(longest, max(config.alone, k + 8)), -(-longest // config.cluster)) // 8)
+        return -(-max(min(longest, alone), -(-longest // config.cluster)) // 8)
 
     def rank(keys: Keys, stage: int, floor: Value, all_win: Value, into: Shared) -> tuple[Value, collect.Winners]:
         memory = block.shared.stages + stage * _STAGE

@@ -1,0 +1,58 @@
+"""Checks each answer, then times the kernels beside SGLang (if it can be imported), torch, plain XLA and the floor."""
+
+import argparse
+import json
+import os
+import pathlib
+import re
+
+from rich.console import Console
+from rich.progress import Progress
+
+from bench import cases, chart, peers, report, runner
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--only", metavar="REGEX", default="", help="the cases to run; --list shows their names")
+    parser.add_argument("--list", action="store_true", help="name the cases and stop")
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 14), help="processes that compile")
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path(__file__).with_name("results"), help="folder")
+    parser.add_argument("--redraw", metavar="JSON", type=pathlib.Path, help="report on saved results; needs no GPU")
+    return parser.parse_args()
+
+
+def _measure(selected: list[cases.Key], jobs: int, console: Console) -> report.Results:
+    if obstacle := runner.obstacle():
+        raise SystemExit(f"The benchmark cannot run: {obstacle}.")
+    if not peers.available():
+        console.print("SGLang cannot be imported, so its kernels are left out.")
+    with Progress(console=console) as progress:
+        bars = {stage: progress.add_task(stage, total=len(selected)) for stage in runner.STAGES}
+        records = runner.run(selected, jobs, lambda stage: progress.advance(bars[stage]))
+    return {"machine": runner.machine(), "records": records}
+
+
+def main() -> None:
+    arguments, console = _arguments(), Console()
+    selected = [key for key in cases.all_cases() if re.search(arguments.only, cases.name(key))]
+    if not selected:
+        raise SystemExit(f"--only {arguments.only!r} matches no case; --list shows their names.")
+    if arguments.list:
+        print("\n".join(map(cases.name, selected)))
+        return
+    if arguments.redraw:
+        results, stem = json.loads(arguments.redraw.read_text()), arguments.redraw.stem
+    else:
+        results = _measure(selected, arguments.jobs, console)
+        stem = report.short_name(results) + "-part" * bool(arguments.only)  # A part must not replace a whole run.
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    path = arguments.out / f"{stem}.json"
+    path.write_text(report.as_json(results))
+    path.with_suffix(".md").write_text(tables := report.as_markdown(results))
+    chart.draw(results, path.with_suffix(".svg"))
+    print(f"{tables}\nWritten to {path.with_suffix('.*')}")
+
+
+if __name__ == "__main__":
+    main()

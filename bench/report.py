@@ -1,0 +1,64 @@
+"""Results as JSON and as Markdown tables."""
+
+import json
+import re
+import statistics
+from typing import Any
+
+type Record = dict[str, Any]
+"""`group`, `params`, `task`, `floor_us`, and `us` by contender."""
+
+type Results = dict[str, Any]
+"""`machine` and `records`."""
+
+
+def short_name(results: Results) -> str:
+    return re.sub(r"^nvidia ", "", results["machine"]["gpu"].lower()).split()[0]
+
+
+def best_peer(record: Record) -> float | None:
+    """The fastest time that is not ours."""
+    return min((us for name, us in record["us"].items() if not name.startswith("ours")), default=None)
+
+
+def speedup(record: Record) -> float | None:
+    peer = best_peer(record)
+    return peer and peer / record["us"]["ours"]
+
+
+def as_json(results: Results) -> str:
+    """With a line for each record, so that two runs can be compared with `diff`."""
+    records = ",\n".join(map(json.dumps, results["records"]))
+    return f'{{"machine": {json.dumps(results["machine"])},\n"records": [\n{records}\n]}}\n'
+
+
+def _table(records: list[Record]) -> list[str]:
+    names = sorted({name for record in records for name in record["us"]}, key=lambda x: (not x.startswith("ours"), x))
+    rows = [[*records[0]["params"], "floor", *names, "speed-up"]]
+    for record in records:
+        times = [f"{record['us'][name]:.1f}" if name in record["us"] else "" for name in names]
+        ratio = f"{gain:.2f}x" if (gain := speedup(record)) else ""
+        rows.append([*map(str, record["params"].values()), f"{record['floor_us']:.1f}", *times, ratio])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * (width - 1) + ":" for width in widths])
+    lines = ["| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in rows]
+    if gains := [gain for record in records if (gain := speedup(record))]:
+        mean = statistics.geometric_mean(gains)
+        lines += ["", f"Speed-up: geometric mean {mean:.2f}x, least {min(gains):.2f}x, greatest {max(gains):.2f}x."]
+    return lines
+
+
+def as_markdown(results: Results) -> str:
+    sections: dict[str, list[Record]] = {}
+    for record in results["records"]:
+        title = record["group"] if record["group"] == record["task"] else f"{record['group']}: {record['task']}"
+        sections.setdefault(title, []).append(record)
+    lines = [
+        f"# Microseconds a call on {results['machine']['gpu']}",
+        "",
+        ", ".join(f"{name} {value}" for name, value in results["machine"].items() if name != "gpu") + ".",
+        "Written by `python -m bench`. The speed-up is that of `ours` over the fastest other contender in its row.",
+    ]
+    for title, records in sections.items():
+        lines += ["", f"## {title}", "", *_table(records)]
+    return "\n".join(lines) + "\n"

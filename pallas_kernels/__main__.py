@@ -1,0 +1,38 @@
+"""Says which implementation runs on this machine and why, or runs the demo."""
+
+import argparse
+
+import jax
+
+import pallas_kernels as pk
+from pallas_kernels import demo
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m pallas_kernels", description=__doc__)
+    commands = parser.add_subparsers(dest="command")
+    options = commands.add_parser("demo", help="run DeepSeek-V4.1's eight indexer layers, check them and time them")
+    options.add_argument("--requests", type=int, help="default: 8 with the kernels, 2 without")
+    options.add_argument(
+        "--context", type=int, help="tokens a request; default: 131072 with the kernels, 20000 without"
+    )
+    arguments = parser.parse_args()
+
+    implementation, reason = pk.default_implementation()
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    print(f"Implementation: {implementation} ({reason})")
+    if arguments.command != "demo":
+        return
+    requests, context = (8, 131072) if implementation == "pallas" else (2, 20000)
+    if implementation == "xla" and arguments.context is None:
+        print("No kernel runs here, so the demo uses plain XLA on a shorter context.")
+    requests = requests if arguments.requests is None else arguments.requests
+    context = context if arguments.context is None else arguments.context
+    if requests < 1 or not demo.SHORTEST <= context <= demo.LONGEST:
+        options.error(f"--requests must be at least 1, and --context from {demo.SHORTEST} to {demo.LONGEST}")
+    if not demo.run(requests, context, implementation):
+        raise SystemExit("The demo FAILED its checks.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Compiles kernels to machine code through a stub driver, and launches each into it. Run by `test_compile`.
+
+`python tests/offline.py NAME...` prints the assembler's report on the named cases' kernels.
+"""
+
+import array
+import ctypes
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as pk
+from pallas_kernels import dispatch
+from pallas_kernels.bridge.direct import Recorder
+from pallas_kernels.gpu import compiler
+from pallas_kernels.gpu.devices import H100
+
+
+class Launch(ctypes.Structure):
+    _fields_ = [("grid", ctypes.c_uint * 3), ("block", ctypes.c_uint * 3), ("shared", ctypes.c_uint)]
+    _fields_ += [("stream", ctypes.c_void_p)]
+
+
+def shaped(dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def layer(rows, heads=32, tokens=False, capacity=2**20 + 128):
+    requests = shaped("int32", rows)
+    table = pk.PageTable(shaped("int32", 99, capacity // 64), 64, requests)
+    if tokens:
+        table = pk.TokenTable(shaped("int32", 99, 2 * capacity), requests, 2)
+    q, weights = shaped("bfloat16", rows, heads, 128), shaped("bfloat16", rows, heads)
+    return q, weights, shaped("uint8", 5000, 68 * 64), table, shaped("int32", rows)
+
+
+def top_k(dtype, rows, width, k):
+    return lambda x, n: pk.top_k(x, k, n), shaped(dtype, rows, width), shaped("int32", rows)
+
+
+CASES = {
+    "scores": (pk.fp4_scores, *layer(32)),
+    "scores_64_heads": (pk.fp4_scores, *layer(32, 64, tokens=True)),
+    "dense": (pk.select_dense, *layer(32, tokens=True)),
+    "source": (pk.select_and_publish, *layer(1)),
+    "consumer": (pk.select_from_candidates, *layer(1), shaped("int32", 1, 2048)),
+    "best_candidates": (pk.best_candidates, shaped("float32", 4, 131072), shaped("int32", 4)),
+    "top_k_one_row": top_k("float32", 1, 131072, 512),
+    "top_k_short_rows": top_k("float32", 256, 16384, 2048),
+    "top_k_long_rows": top_k("float32", 256, 131072, 512),
+    "top_k_odd": top_k("float16", 33, 50001, 193),
+}
+
+
+def record(function, *arguments):
+    """The launches that the bridge would make for a JAX call."""
+    recorder = Recorder(H100, 0)
+
+    def note(op, implementation, **given):
+        as_buffer = lambda x: recorder.empty(x.shape, x.dtype) if hasattr(x, "shape") else x  # noqa: E731
+        op.launch(recorder, **jax.tree.map(as_buffer, given), out=None)
+
+    original, dispatch.call = dispatch.call, note
+    try:
+        function(*arguments)
+    finally:
+        dispatch.call = original
+    return recorder.steps
+
+
+def load_stub():
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = pathlib.Path(__file__).with_name("driver_stub.c"), f"{folder}/libcuda.so.1"
+        subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
+        return ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+
+
+def compile_and_launch(step, driver):
+    kernel, launch = step.kernel, Launch.in_dll(driver, "last_launch")
+    entry = compiler.compile_kernel(kernel, H100, 0)
+    arguments = array.array("Q", step.sizes + [256] * len(step.inputs + step.outputs))
+    entry(0x5150, arguments.buffer_info()[0])
+    assert launch.stream == 0x5150
+    assert (launch.grid[0] * launch.grid[1], launch.block[0]) == (kernel.grid * kernel.cluster, kernel.threads)
+    assert launch.shared <= H100.shared_bytes
+    print(f"launched {kernel.body.__name__}: {kernel.threads} threads, {launch.shared} bytes shared", flush=True)
+
+
+if __name__ == "__main__":
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
+    stub = load_stub()
+    for name in sys.argv[1:]:
+        for launched in record(*CASES[name]):
+            compile_and_launch(launched, stub)
