@@ -111,6 +111,9 @@ def fp4(heads: int, rows: int, requests: int, context: int) -> Case:
         want = checks.slots(x.layer, scores(x)), checks.published(x.layer, scores(x))
         return torch.equal(got[0].slots, want[0]) and torch.equal(got[1], want[1])
 
+    def consume(layer: Layer, blocks: torch.Tensor) -> Any:
+        return bridge.select_from_candidates(*layer.arguments(), blocks).slots
+
     dense: dict[str, Call] = {
         "ours": lambda x: bridge.fp4_scores(*x.layer.arguments(), fill=False),
         "ours, token table": lambda x: bridge.fp4_scores(*x.layer.arguments(tokens=True), fill=False),
@@ -163,7 +166,7 @@ def fp4(heads: int, rows: int, requests: int, context: int) -> Case:
         "consumer layer": Task(
             some_keys + picks,
             {
-                "ours": lambda x: bridge.select_from_candidates(*x.layer.arguments(), x.blocks).slots,
+                "ours": lambda x: consume(x.layer, x.blocks),
                 "sglang": lambda x: peers.consumer_layer(x.layer, x.mask),
             },
             lambda x, name, got: _agrees(name, got, checks.slots(x.layer, scores(x), x.blocks)),
@@ -243,7 +246,7 @@ def all_cases() -> list[Key]:
     other = "top-k, other rows"
     cases += grid(other, k=(512, 2048), rows=(1, 32, 256), length=(16384, 131072), scores=("rising", "equal"))
     for k, rows, length in (
-        (193, 5, 50016),
+        (200, 5, 50016),
         (1024, 100, 70016),
         (64, 3000, 3008),
         (512, 3, 1000000),

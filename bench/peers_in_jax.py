@@ -1,7 +1,9 @@
 """What a JAX user could build without us: SGLang's Triton scorer through jax-triton, and `lax.top_k`."""
 
 import importlib
+import os
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,9 @@ def scores(x: Layer, mask: jax.Array | None = None) -> Any:
     """Launched as SGLang launches it, except that its sizes are compile-time constants."""
     rows, heads, _ = x.q.shape
     table = x.tokens
-    return importlib.import_module("jax_triton").triton_call(
+    with mock.patch.dict(os.environ):  # The import blanks TRITON_CACHE_DIR, without which Triton cannot compile.
+        jax_triton = importlib.import_module("jax_triton")
+    return jax_triton.triton_call(
         x.q, x.weights, table.requests, table.slots, x.lengths, x.cache, x.lengths if mask is None else mask,
         kernel=peers.module("dsv4.fp4_indexer")._fp4_index_logits_paged_balanced_kernel,
         out_shape=jax.ShapeDtypeStruct((rows, x.capacity), jnp.float32),

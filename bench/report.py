@@ -6,7 +6,7 @@ import statistics
 from typing import Any
 
 type Record = dict[str, Any]
-"""`group`, `params`, `task`, `floor_us`, and `us` by contender."""
+"""`group`, `params`, `task`, `floor_us`, `us` by contender, and the `host_us` of our call outside a graph."""
 
 type Results = dict[str, Any]
 """`machine` and `records`."""

@@ -83,6 +83,7 @@ def _measure(group: str, params: str) -> list[Record]:
         floor = round(task.least_bytes / timing.BYTES_PER_US, 2)
         times = {name: round(us, 2) for name, us in times.items()}
         records.append(dict(group=group, params=json.loads(params), task=task_name, floor_us=floor, us=times))
+        records[-1]["host_us"] = round(timing.time_on_host(task.graphed["ours"], input_sets[0]))
     del input_sets
     torch.cuda.empty_cache()
     return records

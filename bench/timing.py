@@ -9,8 +9,13 @@ from typing import Any
 import jax
 import torch
 
+from pallas_kernels import bridge
+
 BYTES_PER_US = 3.0e6
 """What a device-to-device copy reaches on an H100 SXM; the memory floor is bytes over this."""
+
+
+_flush = jax.jit(lambda x: x.sum())
 
 
 def set_count(bytes_per_call: float) -> int:
@@ -22,7 +27,7 @@ def time_graph(call: Callable[[Any], Any], input_sets: Sequence[Any], replays: i
     """The median microseconds a call, over replays of one CUDA graph of all the calls, each after flushing L2."""
     call(input_sets[0])
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="relaxed"):  # JAX may be releasing something meanwhile.
         for inputs in input_sets:
             call(inputs)
     graph.replay()
@@ -53,12 +58,35 @@ def chain(call: Callable[[Any], Any]) -> Callable[[list[Any]], list[Any]]:
 
 
 def time_jit(chained: Callable[[list[Any]], Any], input_sets: list[Any]) -> float:
-    """The median microseconds a call by the host's clock, with the device's queue kept full. L2 is not flushed."""
+    """The median microseconds a call on the device, after flushing L2. It is held back until the host has finished."""
+    larger_than_l2 = torch.ones(2**26, device="cuda")
 
-    def measure(repeats: int) -> float:
+    def mark(result: Any) -> torch.cuda.Event:
+        bridge.to_torch(jax.tree.leaves(result)[-1])  # Torch's stream waits for JAX's.
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def measure(delay_seconds: float) -> tuple[float, float]:
+        began = time.perf_counter()
+        torch.cuda._sleep(int(2e9 * delay_seconds))
+        start = mark(_flush(bridge.to_jax(larger_than_l2)))
+        end = mark(chained(input_sets))
+        host_seconds = time.perf_counter() - began
+        end.synchronize()
+        return start.elapsed_time(end), host_seconds
+
+    delay = 0.002 + 3 * min(measure(0)[1] for _ in range(3))
+    return 1e3 * statistics.median(measure(delay)[0] for _ in range(7)) / len(input_sets)
+
+
+def time_on_host(call: Callable[[Any], Any], inputs: Any) -> float:
+    """The median microseconds that the host spends on a call, with the device idle."""
+
+    def measure() -> float:
+        torch.cuda.synchronize()
         start = time.perf_counter()
-        jax.block_until_ready([chained(input_sets) for _ in range(repeats)])
-        return (time.perf_counter() - start) / repeats
+        call(inputs)
+        return time.perf_counter() - start
 
-    repeats = min(math.ceil(0.02 / min(measure(1), measure(1))), 32)
-    return 1e6 * statistics.median(measure(repeats) for _ in range(5)) / len(input_sets)
+    return 1e6 * statistics.median(measure() for _ in range(21))

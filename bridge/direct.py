@@ -51,7 +51,7 @@ class Step:
 class Recorder(Launcher):
     """Notes an op's launches. A buffer's handle is its place among the call's tensors, then the new buffers."""
 
-    passes_sizes = True
+    passes_sizes = overlaps = True
 
     def __init__(self, device: Device, tensors: int) -> None:
         super().__init__(device)

@@ -1,8 +1,10 @@
 """Shares memory between torch and JAX through DLPack, in stream order and without waiting on the host."""
 
+import atexit
 import collections
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +18,20 @@ from pallas_kernels.bridge import memory
 _ALIGNMENT = {"cuda": 16, "cpu": 64}
 _in_use: collections.deque[tuple[torch.cuda.Event, jax.Array]] = collections.deque()
 """Arrays whose tensors are gone, while work that torch queued on them may still be running."""
+_dropped: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+"""Tensors whose arrays are gone, which one of JAX's threads will let go of when its queued work has finished."""
+_PATIENCE_AT_EXIT = 0.25  # Seconds. A donated tensor lives on in its result, so the wait must end of itself.
+
+
+@atexit.register
+def _await_dropped() -> None:
+    """That thread needs the interpreter lock, and aborts the process if Python shuts down while it waits for it."""
+    for device in {tensor.device for tensor in _dropped.values() if tensor.is_cuda}:
+        torch.cuda.synchronize(device)
+    deadline = time.monotonic() + _PATIENCE_AT_EXIT
+    while _dropped and time.monotonic() < deadline:
+        time.sleep(0.001)
+    time.sleep(0.001)
 
 
 def _obstacle(tensor: torch.Tensor) -> str | None:
@@ -42,7 +58,9 @@ def share(name: str, tensor: torch.Tensor, copy: bool) -> jax.Array:
     # An axis of size 1 may have any stride, which JAX would take for an unusual layout.
     tensor = tensor.reshape(-1).view(tensor.shape)
     with torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext():
-        return jax.dlpack.from_dlpack(tensor)
+        array = jax.dlpack.from_dlpack(tensor)
+    weakref.finalize(array, _dropped.__setitem__, id(tensor), tensor).atexit = False
+    return array
 
 
 def to_jax(tensor: torch.Tensor, *, copy: bool = False) -> jax.Array:

@@ -51,8 +51,9 @@ def _queries(rng: np.random.Generator, topics: np.ndarray) -> tuple[jax.Array, j
 
 @functools.partial(jax.jit, static_argnums=2)
 def _step(queries: list[Any], keys: list[_Keys], implementation: Implementation) -> list[pk.Selection]:
-    selections = [pk.select_dense(*queries[i], *keys[i], implementation=implementation) for i in range(3)]
-    source, candidates = pk.select_and_publish(*queries[3], *keys[3], implementation=implementation)
+    inputs: list[Any] = [(*queries[i], *keys[i]) for i in range(4)]
+    selections = [pk.select_dense(*x, implementation=implementation) for x in inputs[:3]]
+    source, candidates = pk.select_and_publish(*inputs[3], implementation=implementation)
     consume = functools.partial(pk.select_from_candidates, is_sorted=True, implementation=implementation)
     return [*selections, source, *(consume(q, weights, *keys[3], candidates) for q, weights in queries[4:])]
 

@@ -53,6 +53,7 @@ CASES = {
     "top_k_one_row": top_k("float32", 1, 131072, 512),
     "top_k_short_rows": top_k("float32", 256, 16384, 2048),
     "top_k_long_rows": top_k("float32", 256, 131072, 512),
+    "top_k_widest": top_k("float32", 2, 2**21, 4096),
     "top_k_odd": top_k("float16", 33, 50001, 193),
 }
 

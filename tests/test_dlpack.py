@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
-from support import DEVICE
+from support import DEVICE, run_python
 
 from pallas_kernels import bridge
 
@@ -99,3 +99,28 @@ def test_capture_is_refused_clearly():
     x = torch.ones(1, 8, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="a CUDA graph cannot capture"):
         bridge.top_k(x, 1, implementation="xla")
+
+
+@pytest.mark.gpu
+def test_a_tensor_from_jax_may_be_dropped_during_a_capture():
+    held, x = [bridge.to_torch(jax.numpy.ones(4))], torch.zeros(4, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        held.clear()
+        x += 1
+    graph.replay()
+    assert x.tolist() == [1] * 4
+
+
+def test_python_may_exit_while_jax_still_uses_a_tensor():
+    script = f"""
+import jax, torch
+from pallas_kernels import bridge
+from pallas_kernels.bridge import dlpack
+square = jax.jit(lambda x: x @ x)
+for _ in range(2):
+    square(bridge.to_jax(torch.ones(1000, 1000, device="{DEVICE}")))
+dlpack._await_dropped()
+print("held:", len(dlpack._dropped))
+square(bridge.to_jax(torch.ones(1000, 1000, device="{DEVICE}")))
+"""
+    assert "held: 0" in run_python("-c", script)

@@ -96,10 +96,10 @@ def test_crowds_round_each_internal_size_with_the_winners_last(torch_ops):
     check(torch_ops, scores, 2048)
 
 
-@pytest.mark.parametrize("rows", [1, 16])
-def test_lengths_at_every_path_boundary_with_poison_outside(torch_ops, rows):
-    k, width = 512, 2**20 + 11
-    lengths = [0, 1, k - 1, k, k + 1, 2**20] + [2**e + step for e in range(12, 19) for step in (-4, -3, -2)]
+@pytest.mark.parametrize(("rows", "bits"), [(1, 20), (16, 20), (2, 19), (8, 17), (40, 17), (70, 16)])
+def test_lengths_at_every_path_boundary_with_poison_outside(torch_ops, rows, bits):
+    k, width = 512, 2**bits + 11
+    lengths = [0, 1, k - 1, k, k + 1, 2**bits] + [2**e + step for e in range(12, bits - 1) for step in (-4, -3, -2)]
     scores = np.random.default_rng(0).normal(size=width).astype(np.float32)
     for batch in np.resize(ints(*lengths), (-(-len(lengths) // rows), rows)):
         poisoned = np.tile(np.resize(np.float32([np.inf, np.nan]), width), (rows, 1))

@@ -7,7 +7,6 @@ from pallas_kernels import checks, tables
 from pallas_kernels.fp4 import scorer, stream
 from pallas_kernels.fp4.context import BLOCK, SLOT_BYTES, Context
 from pallas_kernels.fp4.decode import HEAD_DIM
-from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket
 from pallas_kernels.records import Table
 
@@ -93,9 +92,7 @@ class Inputs:
             )
         if not self.rows:
             return
-        config = choose_config(
-            launcher.device, self.q.shape[1], self.table, bucket(self.rows) * bucket(scores.shape[1])
-        )
+        config = choose_config(launcher, self.q.shape[1], self.table, bucket(self.rows), bucket(scores.shape[1]))
         launcher.launch(
             scorer.fp4_score,
             dict(
@@ -117,10 +114,10 @@ class Inputs:
         )
 
 
-def choose_config(device: Device, heads: int, table: Table, most_columns: int) -> scorer.Config:
-    """Little work is cut finer, so that it still reaches every multiprocessor."""
-    blocks = _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors
-    tiles = next((tiles for tiles in (1, 2) if most_columns <= 64 * tiles * blocks), 4)
+def choose_config(launcher: Launcher, heads: int, table: Table, rows: int, columns: int) -> scorer.Config:
+    """Little work is cut finer, so that it still reaches every multiprocessor. Measured on an H100."""
+    blocks = _BLOCKS_PER_MULTIPROCESSOR * launcher.device.multiprocessors
+    tiles = 1 if rows * columns <= 64 * blocks else 2 if rows * columns <= 512 * blocks else 4
     if heads > 32 and not stream.has_runs(table):  # An entry for each of eight keys would pass 128 registers.
         tiles = min(tiles, 2)
-    return scorer.Config(heads, tiles, 2, blocks)
+    return scorer.Config(heads, tiles, 2, blocks, prefetch=launcher.overlaps and rows <= 8)

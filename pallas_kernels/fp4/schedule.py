@@ -23,12 +23,10 @@ def for_each_stretch(
     length: Callable[[Value], Value],
     chunks: Callable[[Value], Value],
     work: Callable[[Value, Value, Value, Value], None],
-    on_share: Callable[[Value], None] = lambda _: None,
 ) -> None:
     """Calls `work(row, its length, first chunk, end chunk)` for each part of a row that falls to block `index`.
 
     `length(row)` must tolerate rows past the last; `chunks(length)` is the size of a row.
-    `on_share` is first told how many chunks a block has.
     """
     lane = thread & 31
 
@@ -42,7 +40,6 @@ def for_each_stretch(
     extra = total - share * blocks
     begin = index * share + lanes.least(index, extra)
     end = begin + share + lanes.pick(index < extra, 1, 0)
-    on_share(share)
 
     def batch(state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
         base, done, lengths = state

@@ -23,7 +23,6 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.topk import keys as order
 
 _FILL_SEGMENT = 4096
-_MOST_ROWS_TO_PREFETCH = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Config:
     stages: int
     """Chunks in shared memory; all but one are in flight."""
     blocks: int
+    prefetch: bool
 
     @property
     def shared_words(self) -> dict[str, int]:
@@ -142,11 +142,11 @@ def _prefetch(block: Block, config: Config, pool: stream.Pool, context: Context,
     pl.when(index < config.blocks)(lambda: _share_out(block.thread, index, config, context, work))
 
 
-def _share_out(thread: Value, index: Value, config: Config, context: Context, *actions: Any) -> None:
+def _share_out(thread: Value, index: Value, config: Config, context: Context, work: Callable[..., None]) -> None:
     def chunks(length: Value) -> Value:
         return lanes.divide_up(context.columns(length), 64 * config.tiles)
 
-    schedule.for_each_stretch(thread, index, config.blocks, context.rows, context.length, chunks, *actions)
+    schedule.for_each_stretch(thread, index, config.blocks, context.rows, context.length, chunks, work)
 
 
 def fp4_score(
@@ -166,11 +166,10 @@ def fp4_score(
     """Writes float32 scores, or int16 keys (see `topk.keys`) and optionally the best of each block."""
     if context.table.requests is not None:
         context.table.requests.at(block.thread).prefetch(where=block.thread < context.rows)
-    if memory.KNOBS.get("prefetch", 1):
-        pl.when(context.rows <= _MOST_ROWS_TO_PREFETCH)(
-            lambda: _prefetch(block, config, stream.Pool.of(cache, layer, page_size), context, q, weights)
-        )
+    if config.prefetch:
+        _prefetch(block, config, stream.Pool.of(cache, layer, page_size), context, q, weights)
     lanes.await_previous_kernel()
+    lanes.admit_next_kernel()
     pool = stream.Pool.of(cache, layer, page_size)
     mine = block.thread & 3 < config.tiles
 
@@ -186,10 +185,6 @@ def fp4_score(
         keys = stream.KeyStream(block.thread, config.tiles, pool, context, row, length, stop)
         _score_chunks(block, config, keys, q[row], weights[row], first, stop, write)
 
-    def admit(share: Value) -> None:
-        """Waiting blocks of the next kernel would take room from a long run, but start up behind a short one."""
-        pl.when(share < memory.KNOBS.get("admit", 4))(lanes.admit_next_kernel)
-
-    _share_out(block.thread, block.index, config, context, work, admit)
+    _share_out(block.thread, block.index, config, context, work)
     if fill:
         _fill_unseen(block, config.blocks, context, scores)

@@ -118,7 +118,7 @@ class KeyStream:
         exists = lanes.below(slot, self.pool.slots)
         page, within = self.pool.pages.at(lanes.divide(slot, size)), slot & (size - BLOCK)
         payload = page.advance(within, PAYLOAD_BYTES)
-        for offset in range(0, BLOCK * PAYLOAD_BYTES, memory.KNOBS.get("line", 128)):
+        for offset in range(0, BLOCK * PAYLOAD_BYTES, 128):
             payload.prefetch(offset=offset, where=exists)
         page.advance(within, 4).prefetch(offset=size * PAYLOAD_BYTES, where=exists)
 

@@ -27,7 +27,7 @@ def _interpret(kernel: Kernel, outputs: Sequence[jax.ShapeDtypeStruct], *inputs:
 class JaxLauncher(Launcher):
     """A buffer's handle is its JAX array, or None until a kernel has written it."""
 
-    passes_sizes = False
+    passes_sizes = overlaps = False
 
     def __init__(self, device: Device, interpreted: bool) -> None:
         super().__init__(device)

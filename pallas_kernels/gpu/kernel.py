@@ -168,6 +168,8 @@ class Launcher(abc.ABC):
     """Runs or records the kernels of one op."""
 
     passes_sizes: bool
+    overlaps: bool
+    """A kernel starts while its predecessor runs. In XLA's command buffers it does not, so prefetching only costs."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -11,8 +11,6 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.ptx import Value, ptx, signed
 
-KNOBS: dict[str, Any] = {}
-
 
 def _registers(first: int, count: int) -> str:
     names = ", ".join(f"${first + i}" for i in range(count))
@@ -150,9 +148,6 @@ class Shared:
 
         kind = "cg.shared.global.L2::128B" if size == 16 else "ca.shared.global"
         asm = f"{{.reg .b64 a; mov.b64 a, {{$1, $2}}; @$3 cp.async.{kind} [$0], [a+{offset}], {size};}}"
-        if KNOBS.get("evict"):
-            kind = "cg.shared.global.L2::cache_hint.L2::128B" if size == 16 else "ca.shared.global.L2::cache_hint"
-            asm = f"{{.reg .b64 a, p; createpolicy.fractional.L2::evict_first.b64 p; mov.b64 a, {{$1, $2}}; @$3 cp.async.{kind} [$0], [a+{offset}], {size}, p;}}"
         ptx(asm, (self + index).address, *source, where, twin=twin)
 
     def store(self, index: Value, *words: Value, where: Value = True) -> None:

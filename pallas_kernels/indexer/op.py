@@ -129,8 +129,7 @@ def _launch_best(
         grid=launcher.blocks(rows) * parts,
         threads=maxima.THREADS,
     )
-    chosen = config.choose(launcher.device, rows, block_maxima.shape[1], num_candidates)
-    chosen = dataclasses.replace(chosen, group=0, direct=0)
+    chosen = config.choose_whole(launcher.device, rows, block_maxima.shape[1])
     launcher.launch(
         kernels.publish_blocks,
         dict(windows=windows, block_maxima=block_maxima, out=out, num_candidates=num_candidates, config=chosen),

@@ -1,4 +1,4 @@
-"""How many threads and blocks rank a row, and when the row is first reduced to group maxima."""
+"""How many threads and blocks rank a row, and when the row is first reduced to group maxima. Measured on an H100."""
 
 import dataclasses
 
@@ -19,6 +19,8 @@ class Config:
     """Positions per group maximum; 0 if there are none."""
     direct: int = 0
     """Rows up to this length are ranked without their maxima."""
+    fused: bool = False
+    """The team works the maxima out for itself."""
 
     @property
     def resident(self) -> int:
@@ -26,25 +28,57 @@ class Config:
         return self.threads * self.octets * 8
 
 
-def _team(device: Device, rows: int, keys: int) -> tuple[int, int, int]:
-    """The threads, octets and cluster size for rows of `keys`, as measured on an H100."""
-    widest = 16 if device.multiprocessors >= 128 else 8  # Smaller chips may have no group of 16 multiprocessors.
-    cluster = max(min(bucket(device.multiprocessors + 1) // 2 // bucket(rows), keys // 2048, widest), 1)
-    cluster = cluster if keys > 4096 else 1
-    shapes = {1024: (128, 1), 2048: (256, 1), 4096: (256, 2), 8192: (256, 4) if cluster == 16 else (512, 2)}
-    return *shapes.get(max(keys // cluster, 1024), (512, 4)), cluster
+def _widest_cluster(device: Device) -> int:
+    return 16 if device.multiprocessors >= 128 else 8  # Smaller chips may have no group of 16 multiprocessors.
+
+
+def _rows_per_multiprocessor(device: Device, rows: int) -> float:
+    return bucket(rows) / (bucket(device.multiprocessors + 1) // 2)
+
+
+def _team(device: Device, rows: int, keys: int, cached: bool) -> tuple[int, int, int]:
+    """The threads, octets and cluster size for rows of `keys`. Those `cached` in L2 gain less from a cluster."""
+    load = _rows_per_multiprocessor(device, rows)
+    least_share = 16384 if cached and load >= 1 / 4 else 2048
+    cluster = max(min(int(1 / load), keys // least_share, _widest_cluster(device)), 1) if keys > 4096 else 1
+    share = max(keys // cluster, 1024)
+    if share <= 4096:
+        return *{1024: (128, 1), 2048: (256, 1), 4096: (256, 2)}[share], cluster
+    # Large clusters leave some multiprocessors over, so a full GPU holds them all only if two blocks can share one.
+    if (cluster > 2 and load * cluster == 1) or (share == 8192 and (cluster == 16 or load > 2)):
+        return 256, 4, cluster
+    return 512, 2 if share == 8192 else 4, cluster
+
+
+def _fused_team(device: Device, rows: int, keys: int) -> tuple[int, int, int]:
+    """Enough blocks to stream the rows at full rate, in clusters that all find room at once."""
+    load = _rows_per_multiprocessor(device, rows)
+    if load <= 1 / 32:
+        return 512, 1, _widest_cluster(device)
+    if load <= 1 / 4:
+        return 256, 1, 8
+    return (512, 2, 2) if load <= 1 / 2 else _team(device, rows, max(keys, 4096), cached=False)
 
 
 def choose(device: Device, rows: int, longest: int, k: int, *, given_group: int = 0) -> Config:
-    """`given_group` is the size of the groups whose maxima come at no cost, if any."""
-    longest = bucket(longest)
-    whole = Config(*_team(device, rows, longest), longest)
-    # A second selection costs less than a second chunk; a second kernel costs about as much.
+    """`given_group` is the size of the groups whose maxima the previous kernel can supply, if any."""
+    longest, cached = bucket(longest), bool(given_group)
+    whole = Config(*_team(device, rows, longest, cached), longest)
+    # A second selection costs less than a second chunk; reducing the row first costs about as much.
     if longest <= whole.resident * (whole.cluster if given_group or whole.cluster > 1 else 2):
         return whole
     # Two selections of about equal size: the maxima, and the best k groups' contents.
     group = given_group or min(max(bucket(int((longest / k) ** 0.5)), 8), 64)
     if longest <= 2 * group * k:
         return whole
-    config = Config(*_team(device, rows, max(longest // group, bucket(group * k))), longest, group)
+    keys = max(longest // group, bucket(group * k))
+    team = _fused_team(device, rows, keys)
+    # One block cannot stream a very long part fast enough; a kernel of its own spreads that over the whole GPU.
+    fused = not given_group and longest <= min(team[2] * 2**18, 2**20)
+    config = Config(*(team if fused else _team(device, rows, keys, cached)), longest, group, fused=fused)
     return dataclasses.replace(config, direct=max(config.resident * config.cluster, group * k))
+
+
+def choose_whole(device: Device, rows: int, longest: int) -> Config:
+    """For rows that are ranked without maxima however long they are."""
+    return Config(*_team(device, rows, bucket(longest), cached=True), bucket(longest))

@@ -1,4 +1,4 @@
-"""The kernels of `top_k`: group maxima for long rows, then one selection by a block or a cluster per row."""
+"""The kernels of `top_k`: one selection by a block or a cluster per row, after group maxima for the longest rows."""
 
 import dataclasses
 from typing import Any

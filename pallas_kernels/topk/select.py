@@ -6,7 +6,6 @@ because groups are consecutive and tie to the lower index too. So the maxima are
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jax import lax
 from jax.experimental import pallas as pl
@@ -18,6 +17,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.topk import collect, cut
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.keys import LOWEST, Row
+from pallas_kernels.topk.maxima import reduce_locally
 from pallas_kernels.topk.team import Keys, Team
 
 _STAGE = cut.WORDS + collect.WORDS
@@ -38,7 +38,10 @@ class Picks:
 
 def shared_words(config: Config, k: int) -> dict[str, int]:
     stages = 2 if config.group else 1
-    return {"stages": stages * _STAGE, "winners": k} | ({"groups": k} if config.group else {})
+    words = {"stages": stages * _STAGE}
+    if config.fused:
+        words["maxima"] = config.longest // (config.group * config.cluster)
+    return words | {"winners": k} | ({"groups": k} if config.group else {})
 
 
 def prepare(block: Block, config: Config) -> None:
@@ -51,12 +54,13 @@ def prepare(block: Block, config: Config) -> None:
 def select(
     block: Block, config: Config, k: int, scores: Row, maxima: Row | None, finish: Callable[[Picks], None]
 ) -> None:
-    """Calls `finish` in each block that took part. `maxima` counts its groups from the base of `scores`."""
+    """Calls `finish` in each block that took part. `maxima`, unless fused, counts groups from the scores' base."""
     key_format = cut.KeyFormat.of(scores.dtype.name)
-    grouped = False if maxima is None else scores.end > config.direct
-    length = scores.end if maxima is None else lanes.pick(grouped, maxima.end, scores.end)
+    grouped = bool(config.group) and scores.end > config.direct
+    length = lanes.pick(grouped, lanes.divide_up(scores.end, config.group or 1), scores.end)
     alone = max(config.resident, k + 8)
-    team = Team(block, config, config.cluster > 1 and length > alone, lanes.warp_index(block.thread))
+    spread = config.cluster > 1 and (scores.end if config.fused else length) > alone
+    team = Team(block, config, spread, lanes.warp_index(block.thread))
 
     def most(longest: int) -> int:
         return -(-max(min(longest, alone), -(-longest // config.cluster)) // 8)
@@ -69,12 +73,13 @@ def select(
     def run() -> None:
         first, count = team.part(lanes.divide_up(length, 8))
         floor, bound, per_group = LOWEST, most(config.longest), config.group // 8
-        if maxima is not None:
+        if config.group:
 
             def best_groups() -> tuple[Value, Value]:
-                def load(octets: Sequence[Value], wanted: Sequence[Value]) -> Any:
-                    return maxima.load([first + octet for octet in octets], wanted)
-
+                if maxima is None:
+                    load = reduce_locally(block, config.threads, scores, config.group, first, count)
+                else:
+                    load = lambda octets, wanted: maxima.load([first + octet for octet in octets], wanted)  # noqa: E731
                 keys = Keys(team, load, count, most(config.longest // config.group))
                 low, groups = rank(keys, 1, LOWEST, length <= k, block.shared.groups)
                 return low, groups.count * per_group
@@ -83,7 +88,7 @@ def select(
             bound = max(most(config.direct), k * per_group)
 
         def octet_of(index: Value) -> Value:
-            if maxima is None:
+            if not config.group:
                 return first + index
             nth = lanes.divide(index, per_group)
             group = first * 8 + block.shared.groups.load(lanes.least(nth, k - 1))[0]
