@@ -1,227 +1,23 @@
-"""What is measured: each case's inputs, its tasks, and who competes at each."""
+"""The list of what is measured."""
 
-import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
-import jax
-import torch
-
-import pallas_kernels as pk
-from bench import checks, inputs, peers, peers_in_jax
-from bench.inputs import CANDIDATES, K, Layer
-from pallas_kernels import bridge
-
-type Call = Callable[[Any], Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """Contenders are named "ours...", "sglang...", "torch" or "xla"."""
-
-    least_bytes: float
-    graphed: dict[str, Call]
-    """Torch functions of an input set."""
-    check: Callable[[Any, str, Any], bool]
-    """`check(input set, contender, its result)`."""
-    jitted: dict[str, Call] = dataclasses.field(default_factory=dict)
-    """JAX functions of `for_jax(input set)`."""
-    for_jax: Call = lambda x: x
-
-
-type Case = tuple[Callable[[], Any], dict[str, Task]]
-"""Makes an input set; the tasks by name."""
-
-
-def run_step(ops: Any, layers: list[Layer], tokens: bool = False, **options: Any) -> list[Any]:
-    """The slots of all eight layers, by `ops`: the JAX functions or the bridge's."""
-    selections: list[Any] = []
-    candidates = None
-    for i, x in enumerate(layers):
-        arguments = x.arguments(tokens)
-        if ops is pk and selections:  # In a model each layer waits for the one before.
-            arguments, selections[-1] = jax.lax.optimization_barrier((arguments, selections[-1]))
-        if i < 3:
-            selection = ops.select_dense(*arguments, **options)
-        elif i == 3:
-            selection, candidates = ops.select_and_publish(*arguments, **options)
-        else:
-            selection = ops.select_from_candidates(*arguments, candidates, is_sorted=True, **options)
-        selections.append(selection.slots)
-    return selections
-
-
-def _agrees(name: str, got: torch.Tensor, want: torch.Tensor) -> bool:
-    return torch.equal(got, want) if name.startswith("ours") else checks.mostly_shared(got, want)
-
-
-def step(requests: int, context: int, capacity: int) -> Case:
-    def check(layers: list[Layer], name: str, got: list[torch.Tensor]) -> bool:
-        scores = [checks.dense_scores(x) for x in layers]
-        blocks = [None] * 4 + [checks.published(layers[3], scores[3])] * 4
-        return all(_agrees(name, *pair) for pair in zip(got, map(checks.slots, layers, scores, blocks), strict=True))
-
-    graphed: dict[str, Call] = {
-        "ours": lambda x: run_step(bridge, x),
-        "ours, token table": lambda x: run_step(bridge, x, True),
-    }
-    jitted: dict[str, Call] = {"ours, jax.jit": lambda x: run_step(pk, x)}
-    if capacity == inputs.CAPACITY:
-        graphed["sglang, deep_select"] = lambda x: peers.step(x, peers.dense_layer_deep_select)
-        graphed["sglang, top-k v2"] = lambda x: peers.step(x, peers.dense_layer_v2)
-        jitted["xla"] = lambda x: run_step(pk, x, implementation="xla")
-        jitted["sglang, jax-triton"] = peers_in_jax.step
-    keys = 3 * (context // 2) + context + 4 * min(context, 8 * CANDIDATES)
-    task = Task(requests * (68 * keys + 8 * (32 * 258 + 4 * K)), graphed, check, jitted)
-    return functools.partial(inputs.step, requests, context, capacity), {"step": task}
-
-
-def fp4(heads: int, rows: int, requests: int, context: int) -> Case:
-    rows_each, listed = rows // requests, min(context, 8 * CANDIDATES)
-
-    def make() -> SimpleNamespace:
-        x = SimpleNamespace(layer=inputs.layer(heads, [context] * requests, rows_each))
-        x.blocks = inputs.random_blocks(rows, context)
-        if peers.available():
-            positions = (8 * x.blocks[:, : listed // 8, None] + torch.arange(8, device="cuda")).flatten(1)
-            x.slots = x.layer.tokens.slots[x.layer.tokens.requests[:, None], positions].long()
-            x.counts = torch.full((rows,), listed, device="cuda")
-            x.mask = peers.block_mask(x.blocks, x.layer.capacity)
-            x.bf16_keys = torch.randn(context, 128, dtype=torch.bfloat16, device="cuda") if requests == 1 else None
-        return x
-
-    def scores(x: Any) -> torch.Tensor:
-        if "scores" not in vars(x):
-            x.scores = checks.dense_scores(x.layer)
-        return x.scores
-
-    def check_candidates(x: Any, name: str, got: torch.Tensor) -> bool:
-        want = checks.compact(scores(x), x.blocks)
-        if name == "sglang, BF16 keys":  # Its keys are not the cache's.
-            return bool(got[want.isfinite()].isfinite().all())
-        got = checks.compact(got[:, : x.layer.capacity], x.blocks) if name == "sglang, masked" else got
-        return torch.equal(got, want) if name == "ours" else checks.nearly_all_equal(got, want[:, : got.shape[1]])
-
-    def check_source(x: Any, name: str, got: Any) -> bool:
-        if name != "ours":
-            return checks.mostly_shared(got[0], checks.slots(x.layer, scores(x)))
-        want = checks.slots(x.layer, scores(x)), checks.published(x.layer, scores(x))
-        return torch.equal(got[0].slots, want[0]) and torch.equal(got[1], want[1])
-
-    def consume(layer: Layer, blocks: torch.Tensor) -> Any:
-        return bridge.select_from_candidates(*layer.arguments(), blocks).slots
-
-    dense: dict[str, Call] = {
-        "ours": lambda x: bridge.fp4_scores(*x.layer.arguments(), fill=False),
-        "ours, token table": lambda x: bridge.fp4_scores(*x.layer.arguments(tokens=True), fill=False),
-        "sglang": lambda x: peers.scores(x.layer),
-    }
-    compact: dict[str, Call] = {
-        "ours": lambda x: bridge.fp4_scores(*x.layer.arguments(), candidates=x.blocks),
-        "sglang, masked": lambda x: peers.scores(x.layer, x.mask),
-        "sglang, given slots": lambda x: peers.slot_scores(x.layer, x.slots, x.counts),
-    }
-    if rows_each > 1 and heads == 32:
-        dense["sglang, grouped"] = lambda x: peers.scores(x.layer, rows_each=rows_each)
-    if requests == 1 and context >= 16 * CANDIDATES:
-        compact["sglang, BF16 keys"] = lambda x: peers.bf16_candidate_scores(x.layer, x.bf16_keys, x.blocks)
-
-    jitted: dict[str, Call] = {}
-    if (heads, rows_each, context) == (32, 1, 131072):
-        jitted["ours, jax.jit"] = lambda x: pk.fp4_scores(*x.arguments(), fill=False)
-        jitted["sglang, jax-triton"] = peers_in_jax.scores
-
-    queries, picks = rows * heads * 258, rows * K * 4
-    all_keys = requests * context * 68 + queries
-    some_keys = requests * context * (1 - (1 - listed / context) ** rows_each) * 68 + queries + rows * listed // 2
-    return make, {
-        "scores": Task(
-            all_keys + rows * context * 4,
-            dense,
-            lambda x, _, got: checks.nearly_all_equal(got, scores(x)),
-            jitted,
-            lambda x: x.layer,
-        ),
-        "candidate scores": Task(some_keys + rows * listed * 4, compact, check_candidates),
-        "dense layer": Task(
-            all_keys + picks,
-            {
-                "ours": lambda x: bridge.select_dense(*x.layer.arguments()).slots,
-                "sglang, deep_select": lambda x: peers.dense_layer_deep_select(x.layer),
-                "sglang, top-k v2": lambda x: peers.dense_layer_v2(x.layer),
-            },
-            lambda x, name, got: _agrees(name, got, checks.slots(x.layer, scores(x))),
-        ),
-        "source layer": Task(
-            all_keys + picks + rows * CANDIDATES * 4,
-            {
-                "ours": lambda x: bridge.select_and_publish(*x.layer.arguments()),
-                "sglang": lambda x: peers.source_layer(x.layer),
-            },
-            check_source,
-        ),
-        "consumer layer": Task(
-            some_keys + picks,
-            {
-                "ours": lambda x: consume(x.layer, x.blocks),
-                "sglang": lambda x: peers.consumer_layer(x.layer, x.mask),
-            },
-            lambda x, name, got: _agrees(name, got, checks.slots(x.layer, scores(x), x.blocks)),
-        ),
-    }
-
-
-def ragged(batch: str) -> Case:
-    """One row of 2^20 keys among 31 of 4,096, or the same total split evenly."""
-    total = 2**20 + 31 * 4096
-    contexts = [4096] * 15 + [2**20] + [4096] * 16 if batch == "skewed" else [total // 32] * 32
-    return functools.partial(inputs.layer, 32, contexts, capacity=2**20), {
-        "scores": Task(
-            total * 72,
-            {"ours": lambda x: bridge.fp4_scores(*x.arguments(), fill=False)},
-            lambda x, _, got: checks.nearly_all_equal(got, checks.dense_scores(x)),
-        ),
-        "dense layer": Task(
-            total * 68,
-            {"ours": lambda x: bridge.select_dense(*x.arguments()).slots},
-            lambda x, _, got: torch.equal(got, checks.slots(x, checks.dense_scores(x))),
-        ),
-    }
-
-
-def top_k(k: int, rows: int, length: int, scores: str) -> Case:
-    def make() -> SimpleNamespace:
-        lengths = torch.full((rows,), length, dtype=torch.int32, device="cuda")
-        planned = peers.plan(lengths) if peers.available() else None
-        return SimpleNamespace(scores=inputs.scores(rows, length, scores), lengths=lengths, plan=planned)
-
-    def check(x: Any, name: str, got: torch.Tensor) -> bool:
-        return (
-            torch.equal(got, checks.stable_top_k(x.scores, k)) if name == "ours" else checks.same_values(x.scores, got)
-        )
-
-    graphed: dict[str, Call] = {"ours": lambda x: bridge.top_k(x.scores, k, x.lengths)}
-    jitted: dict[str, Call] = {}
-    if scores in ("normal", "low"):
-        graphed |= {
-            "sglang, top-k v2": lambda x: peers.top_k_v2(x.scores, x.lengths, k, x.plan),
-            "sglang, deterministic": lambda x: peers.top_k_v2(x.scores, x.lengths, k, x.plan, deterministic=True),
-            "sglang, deep_select": lambda x: peers.deep_select(x.scores, x.lengths, k),
-            "torch": lambda x: torch.topk(x.scores, k, sorted=False).indices,
-        }
-        jitted["xla"] = lambda x: jax.lax.top_k(x, k)[1]
-    return make, {"top-k": Task(rows * (length + k) * 4, graphed, check, jitted, lambda x: x.scores)}
-
+from bench import indexer, inputs, kda
+from bench.task import Case
 
 GROUPS: dict[str, Callable[..., Case]] = {
-    "step": step,
-    "fp4": fp4,
-    "ragged": ragged,
-    "top-k": top_k,
-    "top-k, other rows": top_k,
+    "step": indexer.step,
+    "fp4": indexer.fp4,
+    "ragged": indexer.ragged,
+    "top-k": indexer.top_k,
+    "top-k, other rows": indexer.top_k,
+    "kda snapshots": kda.snapshots,
+    "kda snapshots, other shapes": kda.snapshots,
+    "kda ring": kda.ring,
+    "kda commit": kda.commit,
+    "kda decode": kda.decode,
 }
 
 
@@ -253,4 +49,10 @@ def all_cases() -> list[Key]:
         (2048, 12, 40000),
     ):
         cases += grid(other, k=[k], rows=[rows], length=[length], scores=["normal"])
-    return cases
+    states, batches = ("float32", "bfloat16"), (1, 8, 32, 128)
+    cases += grid("kda snapshots", state=states, tokens=(4, 8), batch=batches)
+    for heads, tokens, batch in ((3, 6, 21), (16, 6, 50), (24, 13, 3)):
+        cases += grid("kda snapshots, other shapes", state=states, heads=[heads], tokens=[tokens], batch=[batch])
+    cases += grid("kda ring", state=states, tokens=[8], batch=batches)
+    cases += grid("kda commit", scratch=("snapshots", "ring"), state=states, batch=(8, 128))
+    return cases + grid("kda decode", state=states, batch=batches)

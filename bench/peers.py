@@ -13,6 +13,11 @@ def available() -> bool:
     return importlib.util.find_spec("sglang") is not None
 
 
+def can_run(contender: str) -> bool:
+    has_compiler = "CuTe" not in contender or importlib.util.find_spec("cutlass") is not None
+    return has_compiler and (available() or not contender.startswith("sglang"))
+
+
 def module(name: str) -> Any:
     return importlib.import_module(f"sglang.kernels.ops.attention.{name}")
 

@@ -26,6 +26,15 @@ def speedup(record: Record) -> float | None:
     return peer and peer / record["us"]["ours"]
 
 
+def merged(saved: Results, new: Results, order: list[tuple[str, Any]]) -> Results:
+    """The new records, and the saved ones of other cases, sorted by the `order` of their groups and parameters."""
+
+    def by_case(results: Results, case: tuple[str, Any]) -> list[Record]:
+        return [record for record in results["records"] if (record["group"], record["params"]) == case]
+
+    return new | {"records": [record for case in order for record in by_case(new, case) or by_case(saved, case)]}
+
+
 def as_json(results: Results) -> str:
     """With a line for each record, so that two runs can be compared with `diff`."""
     records = ",\n".join(map(json.dumps, results["records"]))
@@ -51,7 +60,9 @@ def _table(records: list[Record]) -> list[str]:
 def as_markdown(results: Results) -> str:
     sections: dict[str, list[Record]] = {}
     for record in results["records"]:
-        title = record["group"] if record["group"] == record["task"] else f"{record['group']}: {record['task']}"
+        title = (
+            record["group"] if record["group"].startswith(record["task"]) else f"{record['group']}: {record['task']}"
+        )
         sections.setdefault(title, []).append(record)
     lines = [
         f"# Microseconds a call on {results['machine']['gpu']}",

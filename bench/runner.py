@@ -1,5 +1,6 @@
 """Runs cases in worker processes: all of them compile and check at once, then one at a time measures."""
 
+import copy
 import datetime
 import functools
 import importlib.metadata
@@ -16,6 +17,7 @@ import torch
 
 from bench import cases, peers, timing
 from bench.report import Record
+from bench.task import Call, Task
 from pallas_kernels import bridge
 from pallas_kernels.bridge.direct import describe_device
 
@@ -33,16 +35,16 @@ def machine() -> dict[str, str]:
 
 
 @functools.cache
-def _case(group: str, params: str) -> tuple[Callable[[], Any], dict[str, cases.Task], dict[str, Any]]:
+def _case(group: str, params: str) -> tuple[Callable[[], Any], dict[str, Task], dict[str, Any]]:
     make, tasks = cases.GROUPS[group](**json.loads(params))
     return make, tasks, {name: timing.chain(call) for task in tasks.values() for name, call in task.jitted.items()}
 
 
-def _present(contenders: dict[str, cases.Call]) -> dict[str, cases.Call]:
-    return {name: call for name, call in contenders.items() if peers.available() or not name.startswith("sglang")}
+def _present(contenders: dict[str, Call]) -> dict[str, Call]:
+    return {name: call for name, call in contenders.items() if peers.can_run(name)}
 
 
-def _for_jax(task: cases.Task, input_sets: list[Any]) -> list[Any]:
+def _for_jax(task: Task, input_sets: list[Any]) -> list[Any]:
     return jax.tree.map(lambda x: bridge.to_jax(x, copy=True), [task.for_jax(x) for x in input_sets])
 
 
@@ -51,7 +53,7 @@ def _chain_length(group: str, name: str, sets: int) -> int:
     return 1 if group == "step" and not name.startswith("ours") else min(sets, 8)
 
 
-def _set_count(tasks: dict[str, cases.Task]) -> int:
+def _set_count(tasks: dict[str, Task]) -> int:
     return timing.set_count(max(task.least_bytes for task in tasks.values()))
 
 
@@ -60,7 +62,7 @@ def _check(group: str, params: str) -> None:
     torch.manual_seed(0)
     x = make()
     for task_name, task in tasks.items():
-        results = {name: call(x) for name, call in _present(task.graphed).items()}
+        results = {name: call(copy.deepcopy(x) if task.updates else x) for name, call in _present(task.graphed).items()}
         for name in _present(task.jitted):
             chained = chains[name](_for_jax(task, [x]) * _chain_length(group, name, _set_count(tasks)))
             results[name] = jax.tree.map(bridge.to_torch, chained[0])

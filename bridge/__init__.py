@@ -7,6 +7,9 @@ from pallas_kernels.bridge.api import (
     best_candidates,
     dequantize_fp4,
     fp4_scores,
+    kda_commit,
+    kda_decode,
+    kda_verify,
     quantize_fp4,
     select_and_publish,
     select_dense,
@@ -16,9 +19,13 @@ from pallas_kernels.bridge.api import (
 )
 from pallas_kernels.bridge.dispatch import force_dlpack
 from pallas_kernels.bridge.dlpack import to_jax, to_torch, wrap
-from pallas_kernels.records import PageTable, Selection, TokenTable
+from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights, PageTable, Selection, TokenTable
 
 __all__ = [
+    "KdaRing",
+    "KdaSnapshots",
+    "KdaState",
+    "KdaWeights",
     "PageTable",
     "Selection",
     "TokenTable",
@@ -26,6 +33,9 @@ __all__ = [
     "dequantize_fp4",
     "force_dlpack",
     "fp4_scores",
+    "kda_commit",
+    "kda_decode",
+    "kda_verify",
     "quantize_fp4",
     "select_and_publish",
     "select_dense",

@@ -12,8 +12,9 @@ from torch import Tensor
 from pallas_kernels.bridge.dispatch import call
 from pallas_kernels.fp4 import op as fp4
 from pallas_kernels.indexer import op as indexer
+from pallas_kernels.kda import op as kda
 from pallas_kernels.op import Implementation
-from pallas_kernels.records import Selection, Table
+from pallas_kernels.records import KdaScratch, KdaState, KdaWeights, Selection, Table
 from pallas_kernels.topk.op import TOP_K
 
 # fmt: off
@@ -115,4 +116,45 @@ def select_from_candidates(
     return call(
         indexer.SELECT_FROM_CANDIDATES, implementation, copy, q=q, weights=weights, cache=cache, table=table,
         lengths=lengths, candidates=candidates, k=k, is_sorted=is_sorted, positions=positions, layer=layer, out=out,
+    )
+
+
+def kda_verify(
+    qkv: Tensor, gate: Tensor, beta: Tensor, weights: KdaWeights, state: KdaState, slots: Tensor, scratch: KdaScratch,
+    *, lower_bound: float | None, scratch_rows: Tensor | None = None, ring_rows: Tensor | None = None,
+    norm_gate: Tensor | None = None, norm_eps: float = 1e-5, chunked: bool = False, round_conv: bool = True,
+    layer: int | Tensor | None = None,
+    out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
+) -> tuple[Tensor, KdaScratch]:
+    """See `pallas_kernels.kda_verify`. Updates `scratch` in place; `out` is the output alone."""
+    return call(
+        kda.KDA_VERIFY, implementation, copy, qkv=qkv, gate=gate, beta=beta, weights=weights, state=state, slots=slots,
+        scratch=scratch, lower_bound=lower_bound, scratch_rows=scratch_rows, ring_rows=ring_rows, norm_gate=norm_gate,
+        norm_eps=norm_eps, chunked=chunked, round_conv=round_conv, layer=layer, out=out,
+    )
+
+
+def kda_commit(
+    state: KdaState, scratch: KdaScratch, slots: Tensor, accepted: Tensor, *,
+    scratch_rows: Tensor | None = None, ring_rows: Tensor | None = None,
+    track_slots: Tensor | None = None, track_steps: Tensor | None = None,
+    implementation: Implementation = None, copy: bool = False,
+) -> KdaState:
+    """See `pallas_kernels.kda_commit`. Updates `state` in place."""
+    return call(
+        kda.KDA_COMMIT, implementation, copy, state=state, scratch=scratch, slots=slots, accepted=accepted,
+        scratch_rows=scratch_rows, ring_rows=ring_rows, track_slots=track_slots, track_steps=track_steps, out=None,
+    )
+
+
+def kda_decode(
+    qkv: Tensor, gate: Tensor, beta: Tensor, weights: KdaWeights, state: KdaState, slots: Tensor, *,
+    lower_bound: float | None, norm_gate: Tensor | None = None, norm_eps: float = 1e-5, round_conv: bool = True,
+    layer: int | Tensor | None = None,
+    out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
+) -> tuple[Tensor, KdaState]:
+    """See `pallas_kernels.kda_decode`. Updates `state` in place; `out` is the output alone."""
+    return call(
+        kda.KDA_DECODE, implementation, copy, qkv=qkv, gate=gate, beta=beta, weights=weights, state=state, slots=slots,
+        lower_bound=lower_bound, norm_gate=norm_gate, norm_eps=norm_eps, round_conv=round_conv, layer=layer, out=out,
     )

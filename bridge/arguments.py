@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from pallas_kernels.gpu.kernel import Buffer
-from pallas_kernels.records import PageTable, Selection, TokenTable
+from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights, PageTable, Selection, TokenTable
 
-_RECORDS = (PageTable, TokenTable, Selection)
+_RECORDS = (PageTable, TokenTable, Selection, KdaWeights, KdaState, KdaSnapshots, KdaRing)
 
 
 def describe(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:

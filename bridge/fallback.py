@@ -19,15 +19,25 @@ def _deliver(out: torch.Tensor | None, result: Any) -> torch.Tensor | None:
     return out
 
 
+def _deliver_all(out: Any, results: Any) -> Any:
+    return results if out is None else jax.tree.map(_deliver, out, results, is_leaf=lambda x: x is None)
+
+
+def _write_back(updated: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    return updated if result.data_ptr() == updated.data_ptr() else updated.copy_(result)
+
+
 def call(op: Op, implementation: Implementation, copy: bool, given: dict[str, Any]) -> Any:
     dlpack.refuse_capture(f"this call of {op.name}")
     with jax.enable_x64(True):  # Otherwise JAX would copy int64 indices to narrow them.
         inputs = {name: x for name, x in given.items() if name != "out"}
-        shared = arguments.convert(inputs, lambda name, x: dlpack.share(name, x, copy and name != op.updates))
+        shared = arguments.convert(
+            inputs, lambda name, x: dlpack.share(name, x, copy and name.partition(".")[0] != op.updates)
+        )
         results = jax.tree.map(dlpack.to_torch, dispatch.call(op, implementation, True, **shared))
-    if op.updates:
-        updated = given[op.updates]
-        return updated if results.data_ptr() == updated.data_ptr() else updated.copy_(results)
-    if given["out"] is None:
-        return results
-    return jax.tree.map(_deliver, given["out"], results, is_leaf=lambda x: x is None)
+    if not op.updates:
+        return _deliver_all(given["out"], results)
+    updated = given[op.updates]
+    if not isinstance(results, tuple):
+        return jax.tree.map(_write_back, updated, results)
+    return _deliver_all(given["out"], results[0]), jax.tree.map(_write_back, updated, results[1])

@@ -5,6 +5,9 @@ from pallas_kernels.api import (
     default_implementation,
     dequantize_fp4,
     fp4_scores,
+    kda_commit,
+    kda_decode,
+    kda_verify,
     quantize_fp4,
     select_and_publish,
     select_dense,
@@ -12,9 +15,13 @@ from pallas_kernels.api import (
     store_fp4_keys,
     top_k,
 )
-from pallas_kernels.records import PageTable, Selection, TokenTable
+from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights, PageTable, Selection, TokenTable
 
 __all__ = [
+    "KdaRing",
+    "KdaSnapshots",
+    "KdaState",
+    "KdaWeights",
     "PageTable",
     "Selection",
     "TokenTable",
@@ -22,6 +29,9 @@ __all__ = [
     "default_implementation",
     "dequantize_fp4",
     "fp4_scores",
+    "kda_commit",
+    "kda_decode",
+    "kda_verify",
     "quantize_fp4",
     "select_and_publish",
     "select_dense",

@@ -65,7 +65,7 @@ def _run(op: Op, target: Target | None, tree: Any, statics: tuple[Any, ...], upd
     def arguments(convert: Callable[[Any], Any]) -> dict[str, Any]:
         remaining = map(convert, arrays)
         others = tree.unflatten([next(remaining) if x is None else x[1] for x in statics])
-        return others | ({} if updated is None else {op.updates: convert(updated)})
+        return others | ({} if updated is None else {op.updates: jax.tree.map(convert, updated)})
 
     buffers = arguments(lambda x: Buffer.dense(x.shape, x.dtype, x))
     op.check(**buffers, out=None)
@@ -75,8 +75,13 @@ def _run(op: Op, target: Target | None, tree: Any, statics: tuple[Any, ...], upd
     return jax.tree.map(launcher.result, op.launch(launcher, **buffers, out=None))
 
 
+def _swap(results: Any) -> Any:
+    return results[::-1] if isinstance(results, tuple) else results
+
+
 _run_keeping = jax.jit(_run, static_argnums=(0, 1, 2, 3))
-_run_donating = jax.jit(_run, static_argnums=(0, 1, 2, 3), donate_argnums=4)
+# Donated memory goes to the first results of its shape, so what is updated must come first.
+_run_donating = jax.jit(lambda *xs: _swap(_run(*xs)), static_argnums=(0, 1, 2, 3), donate_argnums=4)
 
 
 def check_kinds(op: Op, arguments: dict[str, Any]) -> None:
@@ -90,7 +95,8 @@ def check_kinds(op: Op, arguments: dict[str, Any]) -> None:
 def call(op: Op, implementation: Implementation, donate: bool = False, /, **arguments: Any) -> Any:
     """`donate` gives up the argument that the op updates, so that even a call outside `jit` works in place."""
     check_kinds(op, arguments)
-    updated = arguments.pop(op.updates) if op.updates and _is_array(arguments[op.updates]) else None
+    members = jax.tree.leaves(arguments[op.updates]) if op.updates else []
+    updated = arguments.pop(op.updates) if op.updates and members and all(map(_is_array, members)) else None
     leaves, tree = jax.tree.flatten(arguments)
     leaves = [x.item() if isinstance(x, np.generic) else x for x in leaves]
     arrays = [x for x in leaves if _is_array(x)]
@@ -98,4 +104,5 @@ def call(op: Op, implementation: Implementation, donate: bool = False, /, **argu
     target, obstacle = find_target(next(filter(_is_placed, arrays), None))
     if choose(op, implementation, obstacle) == "xla":
         target = None
-    return (_run_donating if donate else _run_keeping)(op, target, tree, statics, updated, arrays)
+    given = op, target, tree, statics, updated, arrays
+    return _swap(_run_donating(*given)) if donate else _run_keeping(*given)

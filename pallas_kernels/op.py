@@ -18,7 +18,7 @@ class Op:
     """Given a `Launcher` and `out` too, launches the kernels and returns the results. None if there are no kernels."""
     reference: Callable[..., Any]
     updates: str | None = None
-    """The argument whose new value the op returns."""
+    """The argument whose new value the op returns: alone, or as the second of a pair."""
 
 
 def choose(op: Op, implementation: Any, obstacle: str | None) -> Literal["pallas", "xla"]:

@@ -55,3 +55,74 @@ class Selection:
 
     positions: Any
     slots: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KdaWeights:
+    """One KDA layer's float32 parameters, for `H` heads and `C = 3 * H * 128` channels in the order q, k, v.
+
+    Attributes:
+        conv: `[C, 4]`; the last tap multiplies the newest token.
+        a_log: `[H]`.
+        dt_bias: `[H * 128]`.
+        conv_bias: `[C]`, if the convolution has one.
+        norm: `[128]`; the weight of the gated RMSNorm, if the output is to pass through it.
+    """
+
+    conv: Any
+    a_log: Any
+    dt_bias: Any
+    conv_bias: Any = None
+    norm: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KdaState:
+    """The committed state of every request. Both members may have a leading layer axis.
+
+    Attributes:
+        recurrent: float32 or bfloat16 `[slots, H, V, K]`, with `V = K = 128` and K contiguous.
+        conv: bfloat16 `[slots, 3, C]`; the last three raw inputs, oldest first.
+    """
+
+    recurrent: Any
+    conv: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KdaSnapshots:
+    """Scratch that holds the whole state after each token. Both members may have a leading layer axis.
+
+    Attributes:
+        recurrent: `[rows, at least T, H, V, K]`, of the state's dtype.
+        conv: bfloat16 `[rows, at least T, 3, C]`.
+    """
+
+    recurrent: Any
+    conv: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KdaRing:
+    """Scratch that holds what is needed to replay each token. All members may have a leading layer axis.
+
+    Attributes:
+        k: bfloat16 `[ring rows, H, L, 128]` with `L` at least T; after SiLU, before the L2 norm.
+        v: Likewise.
+        log_decay: float32 `[ring rows, H, L, 128]`.
+        beta: float32 `[ring rows, H, L]`; after the sigmoid.
+        conv: bfloat16 `[rows, at least T, 3, C]`, as in `KdaSnapshots`.
+    """
+
+    k: Any
+    v: Any
+    log_decay: Any
+    beta: Any
+    conv: Any
+
+
+type KdaScratch = KdaSnapshots | KdaRing

@@ -5,12 +5,16 @@ They take the public functions' arguments, less `implementation`, and do not che
 
 from pallas_kernels.reference.fp4 import dequantize_fp4, fp4_scores, quantize_fp4, store_fp4_keys
 from pallas_kernels.reference.indexer import best_candidates, select_and_publish, select_dense, select_from_candidates
+from pallas_kernels.reference.kda import kda_commit, kda_decode, kda_verify
 from pallas_kernels.reference.topk import top_k
 
 __all__ = [
     "best_candidates",
     "dequantize_fp4",
     "fp4_scores",
+    "kda_commit",
+    "kda_decode",
+    "kda_verify",
     "quantize_fp4",
     "select_and_publish",
     "select_dense",

@@ -9,27 +9,17 @@ from jax import lax
 
 from pallas_kernels.records import Table
 from pallas_kernels.reference import tables
+from pallas_kernels.reference.rounding import to_bf16, widen
 
 _GRID = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-
-
-def _to_bf16(x: jax.Array) -> jax.Array:
-    """Rounds, staying in float32. Under `jit` XLA would drop a pair of casts."""
-    return lax.reduce_precision(x.astype(jnp.float32), 8, 7)
 
 
 def _power_of_two(biased_exponent: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(biased_exponent.astype(jnp.int32) << 23, jnp.float32)
 
 
-def _widen(x: jax.Array) -> jax.Array:
-    """To float32, with the rounding of its own type even if XLA has fused away the cast that produced it."""
-    info = jnp.finfo(x.dtype)
-    return _to_bf16(x) if x.dtype == jnp.bfloat16 else lax.reduce_precision(x.astype(jnp.float32), 8, info.nmant)
-
-
 def quantize_fp4(x: jax.Array, *, ties: str = "even") -> tuple[jax.Array, jax.Array]:
-    groups = _widen(x).reshape(*x.shape[:-1], 4, 32)
+    groups = widen(x).reshape(*x.shape[:-1], 4, 32)
     # The least power of two s with 6 * s >= the largest magnitude: 6 is 1.5 * 4, so compare mantissas with 1.5.
     bits = lax.bitcast_convert_type(jnp.abs(groups).max(-1), jnp.int32)
     exponents = jnp.clip((bits >> 23) - 2 + ((bits & 0x7FFFFF) > 0x400000), 114, 254)
@@ -93,8 +83,8 @@ def scores_at(
         q, weights, slots = arguments
         words, exists, payload_at, scales_at = _locate(cache, slots, layer)
         keys = dequantize_fp4(words[payload_at].reshape(-1, 64), words[scales_at])
-        dots = _to_bf16(jnp.einsum("nd,hd->nh", keys, q, preferred_element_type=jnp.float32))
-        total = _to_bf16(_to_bf16(jnp.maximum(dots, 0) * _to_bf16(weights)).sum(-1))
+        dots = to_bf16(jnp.einsum("nd,hd->nh", keys, q, preferred_element_type=jnp.float32))
+        total = to_bf16(to_bf16(jnp.maximum(dots, 0) * to_bf16(weights)).sum(-1))
         return jnp.where(exists, total, -jnp.inf), exists
 
     # A few rows at a time, so that their decoded keys stay within about a gibibyte.

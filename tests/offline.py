@@ -43,6 +43,34 @@ def top_k(dtype, rows, width, k):
     return lambda x, n: pk.top_k(x, k, n), shaped(dtype, rows, width), shaped("int32", rows)
 
 
+def kda(name, dtype, requests, tokens, ring=False, norm=False, lower_bound=-5.0):
+    pools = (3, 99) if name == "commit" else (99,)
+    lead, channels = (requests,) if name == "decode" else (requests, tokens), 3 * 12 * 128
+    state = pk.KdaState(shaped(dtype, *pools, 12, 128, 128), shaped("bfloat16", *pools, 3, channels))
+    windows, vectors = shaped("bfloat16", *pools, tokens, 3, channels), shaped("bfloat16", *pools, 12, 16, 128)
+    scratch = pk.KdaSnapshots(shaped(dtype, *pools, tokens, 12, 128, 128), windows)
+    if ring:
+        scratch = pk.KdaRing(
+            vectors, vectors, shaped("float32", *vectors.shape), shaped("float32", *pools, 12, 16), windows
+        )
+    slots, gate = shaped("int32", requests), shaped("bfloat16", *lead, 12, 128)
+    if name == "commit":
+        return (
+            lambda *x: pk.kda_commit(*x, scratch_rows=x[2], track_slots=x[2], track_steps=x[3]),
+            state,
+            scratch,
+            slots,
+            slots,
+        )
+    sizes = (channels, 4), (12,), (12 * 128,), *[(channels,), (128,)] * norm
+    weights = pk.KdaWeights(*(shaped("float32", *size) for size in sizes))
+    inputs = shaped("bfloat16", *lead, channels), gate, shaped("bfloat16", *lead, 12), weights, state, slots
+    options = lambda x: dict(lower_bound=lower_bound, norm_gate=x[1] if norm else None)  # noqa: E731
+    if name == "decode":
+        return lambda *x: pk.kda_decode(*x, **options(x)), *inputs
+    return lambda *x: pk.kda_verify(*x, scratch_rows=x[5], **options(x)), *inputs, scratch
+
+
 CASES = {
     "scores": (pk.fp4_scores, *layer(32)),
     "scores_64_heads": (pk.fp4_scores, *layer(32, 64, tokens=True)),
@@ -55,6 +83,12 @@ CASES = {
     "top_k_long_rows": top_k("float32", 256, 131072, 512),
     "top_k_widest": top_k("float32", 2, 2**21, 4096),
     "top_k_odd": top_k("float16", 33, 50001, 193),
+    "kda_snapshots": kda("verify", "float32", 128, 8),
+    "kda_one_request": kda("verify", "bfloat16", 1, 16, norm=True, lower_bound=None),
+    "kda_ring": kda("verify", "bfloat16", 128, 8, ring=True, norm=True),
+    "kda_decode": kda("decode", "float32", 128, 1, norm=True),
+    "kda_copy": kda("commit", "float32", 128, 8),
+    "kda_replay": kda("commit", "bfloat16", 128, 8, ring=True),
 }
 
 

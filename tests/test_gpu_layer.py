@@ -6,8 +6,9 @@ import pytest
 from jax.experimental import pallas as pl
 from support import assert_same, ints
 
-from pallas_kernels.gpu import lanes, memory
+from pallas_kernels.gpu import floats, lanes, memory
 from pallas_kernels.gpu.devices import H100
+from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.jax_launcher import JaxLauncher
 from pallas_kernels.gpu.kernel import Buffer
 
@@ -35,7 +36,15 @@ OPERATIONS = [
     lambda a, b: lanes.warp_reduce("max", a),
     lambda a, b: lanes.warp_count(a > b),
     lambda a, b: lanes.warp_scan(a),
+    lambda a, b: floats.fma(ordinary(a), ordinary(b), ordinary(a ^ b) - 0.3).words[0],
+    lambda a, b: floats.sum_lanes(floats.dots([ordinary(a, b)], [ordinary(b, a + b)], chains=2), 8).words[0],
+    lambda a, b: ordinary(a, b).pack()[0],
 ]
+
+
+def ordinary(*words):
+    """Floats of either sign, from 1/2 to 8."""
+    return Floats([(word & lanes.i32(0x81FFFFFF)) + 0x3F000000 for word in words])
 
 
 def launch(body, x, *, interpreted=True, cluster=1):

@@ -9,19 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.gpu import unstable
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.interpreter import interpret
 from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher
 from pallas_kernels.gpu.machine import Region
 
 
-def _interpret(kernel: Kernel, outputs: Sequence[jax.ShapeDtypeStruct], *inputs: Any) -> list[np.ndarray]:
+def _interpret(kernel: Kernel, fresh: Sequence[jax.ShapeDtypeStruct], *given: Any) -> list[np.ndarray]:
     # Unwritten output reads as a large positive number in every dtype, so that it would win a selection.
-    results = [np.full(x.size * x.dtype.itemsize, 0x7B, np.uint8).view(x.dtype).reshape(x.shape) for x in outputs]
-    arrays = [np.array(x, order="C") for x in inputs] + results
-    regions = [Region(x.ctypes.data, x.nbytes, i >= len(inputs)) for i, x in enumerate(arrays)]
+    poisoned = [np.full(x.size * x.dtype.itemsize, 0x7B, np.uint8).view(x.dtype).reshape(x.shape) for x in fresh]
+    arrays, inputs = [np.array(x, order="C") for x in given] + poisoned, kernel.count("read")
+    regions = [Region(x.ctypes.data, x.nbytes, i >= inputs) for i, x in enumerate(arrays)]
     interpret(kernel, [region.address for region in regions], regions)
-    return results
+    return arrays[inputs:]
 
 
 class JaxLauncher(Launcher):
@@ -38,14 +39,17 @@ class JaxLauncher(Launcher):
 
     def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
-        arrays = [x.handle for x in inputs]
+        arrays, updated = ([x.handle for x in some] for some in (inputs, outputs[: kernel.count("update")]))
+        fresh = types[len(updated) :]
         if self.interpreted:
-            run = functools.partial(_interpret, kernel, types)
-            results = jax.pure_callback(run, types, *arrays, vmap_method="sequential")
+            run = functools.partial(_interpret, kernel, fresh)
+            results = jax.pure_callback(run, types, *arrays, *updated, vmap_method="sequential")
         else:
-            results = kernel.call(types)(*arrays)
+            refs = [jax.new_ref(unstable.forget_varying(x)) for x in updated]
+            results = kernel.call(fresh)(*arrays, *refs)
+            results = [*map(jax.freeze, refs), *results]
         # Under `shard_map` a kernel's results would otherwise pass as equal on every device.
-        varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+        varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays + updated))
         for buffer, x in zip(outputs, results, strict=True):
             missing = tuple(varying - jax.typeof(x).manual_axis_type.varying)
             buffer.handle = lax.pcast(x, missing, to="varying") if missing else x

@@ -8,6 +8,7 @@ constants. A direct launch passes sizes and row strides as arguments, so new sha
 import abc
 import dataclasses
 import functools
+import itertools
 import math
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -79,13 +80,17 @@ class _Passed:
     index: int
 
 
+_ACCESSES = "read", "update", "write"
+"""The order in which a kernel takes its buffers."""
+
+
 @dataclasses.dataclass(frozen=True)
 class _Layout:
     dtype: np.dtype
     shape: tuple[int | _Passed, ...]
     strides: tuple[int | _Passed, ...]
     aligned: bool
-    written: bool
+    access: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +108,7 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """Everything that determines a kernel's code. Its arguments are the sizes, the inputs, then the outputs."""
+    """Everything that determines a kernel's code. Its arguments are the sizes, then the buffers by `_ACCESSES`."""
 
     body: Callable[..., None]
     grid: int
@@ -115,7 +120,7 @@ class Kernel:
     sizes: int
 
     def call(self, outputs: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:
-        """The Pallas kernel, as a function from sizes and inputs to outputs."""
+        """The Pallas kernel, as a function from sizes, inputs and refs to update, to the remaining outputs."""
 
         def body(*refs: Any, **scratch: Any) -> None:
             with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
@@ -139,12 +144,12 @@ class Kernel:
 
     def _run(self, refs: Sequence[Any], scratch: Mapping[str, Any]) -> None:
         sizes = [address_of(ref, writes=False)[1] for ref in refs[: self.sizes]]
-        first_output = len(refs) - self._count(written=True)
-        inputs, outputs = iter(refs[self.sizes : first_output]), iter(refs[first_output:])
+        ends = itertools.accumulate(map(self.count, _ACCESSES), initial=self.sizes)
+        buffers = {access: iter(refs[start:]) for access, start in zip(_ACCESSES, ends, strict=False)}
 
         def resolve(x: Any) -> Any:
             if isinstance(x, _Layout):
-                base = Pointer(*address_of(next(outputs if x.written else inputs), writes=x.written))
+                base = Pointer(*address_of(next(buffers[x.access]), writes=x.access != "read"))
                 return Global(base, x.dtype, tuple(map(resolve, x.shape)), tuple(map(resolve, x.strides)), x.aligned)
             return sizes[x.index] if isinstance(x, _Passed) else x
 
@@ -153,15 +158,15 @@ class Kernel:
         block = Block(lax.axis_index(GRID_AXIS), rank, lanes.thread_index(), types.SimpleNamespace(**shared))
         self.body(block, **self.tree.unflatten(map(resolve, self.leaves)))
 
-    def _count(self, written: bool) -> int:
-        return sum(isinstance(x, _Layout) and x.written == written for x in self.leaves)
+    def count(self, access: str) -> int:
+        return sum(isinstance(x, _Layout) and x.access == access for x in self.leaves)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019 - a Kernel is a small immutable key
     def trace(self) -> Any:
         """The kernel traced on its own. It only takes addresses, so every argument may as well be one byte."""
         byte = jax.ShapeDtypeStruct((1,), jnp.uint8)
-        function = jax.jit(self.call([byte] * self._count(written=True)), keep_unused=True)
-        return function.trace(*[byte] * (self.sizes + self._count(written=False)))
+        function = jax.jit(self.call([byte] * (self.count("update") + self.count("write"))), keep_unused=True)
+        return function.trace(*[byte] * (self.sizes + self.count("read")))
 
 
 class Launcher(abc.ABC):
@@ -179,7 +184,8 @@ class Launcher(abc.ABC):
         """Uninitialised memory, for exactly one kernel to write."""
 
     @abc.abstractmethod
-    def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None: ...
+    def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
+        """The outputs begin with those that are updated."""
 
     def blocks(self, n: int) -> int:
         """A grid of at least `n`, which depends on `n` only loosely if sizes are passed."""
@@ -191,16 +197,19 @@ class Launcher(abc.ABC):
         operands: Mapping[str, Any],
         *,
         writes: Iterable[Buffer | None],
+        updates: Sequence[Buffer] = (),
         grid: int,
         threads: int,
         cluster: int = 1,
         shared: Mapping[str, int] = types.MappingProxyType({}),
     ) -> None:
-        """Calls `body(block, **operands)` in `grid` clusters of blocks. `shared` gives sizes in words."""
-        written = [buffer for buffer in writes if buffer is not None]
+        """Calls `body(block, **operands)` in `grid` clusters of blocks. `shared` gives sizes in words.
+
+        The buffers in `writes` start undefined; those in `updates` keep whatever the kernel leaves alone.
+        """
+        accesses = dict.fromkeys(writes, "write") | dict.fromkeys(updates, "update")
+        buffers: dict[str, list[Buffer]] = {access: [] for access in _ACCESSES}
         sizes: list[int] = []
-        inputs: list[Buffer] = []
-        outputs: list[Buffer] = []
 
         def size(value: int) -> int | _Passed:
             if not self.passes_sizes or value > lanes.INT_MAX:
@@ -211,15 +220,16 @@ class Launcher(abc.ABC):
         def describe(x: Any) -> Any:
             if not isinstance(x, Buffer):
                 return size(x.value) if isinstance(x, Size) else x
-            (outputs if x in written else inputs).append(x)
+            access = accesses.get(x, "read")
+            buffers[access].append(x)
             strides = [size(stride * x.dtype.itemsize) for stride in x.strides[:-1]]
             strides += [x.dtype.itemsize * (1 if x.unit_stride else stride) for stride in x.strides[-1:]]
-            return _Layout(x.dtype, tuple(map(size, x.shape)), tuple(strides), x.aligned, x in written)
+            return _Layout(x.dtype, tuple(map(size, x.shape)), tuple(strides), x.aligned, access)
 
         leaves, tree = jax.tree.flatten(dict(operands))
         described = tuple(map(describe, leaves))
         kernel = Kernel(body, grid, threads, cluster, tuple(shared.items()), tree, described, len(sizes))
-        self.enqueue(kernel, sizes, inputs, outputs)
+        self.enqueue(kernel, sizes, buffers["read"], buffers["update"] + buffers["write"])
 
 
 def bucket(n: int) -> int:

@@ -176,10 +176,10 @@ def multiply_pairs(a: Value, b: Value, *, pure: bool = True) -> Value:
 
 
 def round_to_pair(first: Value, second: Value, *, relu: bool = False) -> Value:
-    """Two float32 values as a BF16 pair; with `relu`, negatives become zero and NaN stays NaN."""
+    """Two float32 values, or their bits, as a BF16 pair; with `relu`, negatives become zero and NaN stays NaN."""
 
     def twin(_: Machine, first: Any, second: Any) -> Any:
-        values = np.stack([first, second], -1)
+        values = np.stack([first, second], -1).view(np.float32)
         return pack_pair(np.where(values <= 0, 0, values) if relu else values)
 
     return int_op(f"cvt.rn{'.relu' * relu}.bf16x2.f32 $0, $2, $1;", first, second, twin=twin)

@@ -105,6 +105,11 @@ class Global:
     def __getitem__(self, index: Value) -> "Global":
         return Global(self.at(index), self.dtype, self.shape[1:], self.strides[1:], self.aligned)
 
+    def with_axis(self, axis: int) -> "Global":
+        """The same elements, with a new axis of size 1."""
+        shape, strides = ((*x[:axis], new, *x[axis:]) for x, new in ((self.shape, 1), (self.strides, 0)))
+        return dataclasses.replace(self, shape=shape, strides=strides)
+
     def integer(self, *indices: Value, where: Value = True, other: int = -1) -> Value:
         """One int32 or int64 element, the latter saturated to int32. `other` must be 0 or -1."""
         low, *high = self.at(*indices).load(self.dtype.itemsize, where=where, other=other)

@@ -16,6 +16,8 @@ from jax._src.lib import xla_client
 from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 ir_type = mosaic_utils.dtype_to_ir_type
 memref_pointer = mosaic_utils.memref_ptr
@@ -31,6 +33,16 @@ def ref_type(writes: bool) -> Any:
     """From JAX 0.12 a read-only use must be declared, or the kernel counts as writing its input."""
     options: dict[str, Any] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(**options)
+
+
+_unvary = Primitive("pallas_kernels_unvary")
+_unvary.def_abstract_eval(lambda x: x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset())))
+mlir.register_lowering(_unvary, lambda _, x: [x])
+
+
+def forget_varying(x: jax.Array) -> jax.Array:
+    """Under `shard_map` a kernel refuses a ref whose type says that it differs between devices."""
+    return _unvary.bind(x) if jax.typeof(x).manual_axis_type.varying else x
 
 
 class _JaxWithTarget:

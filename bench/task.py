@@ -1,0 +1,27 @@
+"""What a case of the benchmark consists of."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+type Call = Callable[[Any], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Contenders are named "ours...", "sglang...", "torch" or "xla"."""
+
+    least_bytes: float
+    graphed: dict[str, Call]
+    """Torch functions of an input set."""
+    check: Callable[[Any, str, Any], bool]
+    """`check(input set, contender, its result)`."""
+    jitted: dict[str, Call] = dataclasses.field(default_factory=dict)
+    """JAX functions of `for_jax(input set)`."""
+    for_jax: Call = lambda x: x
+    updates: bool = False
+    """The calls change their input set, so each is checked on a copy."""
+
+
+type Case = tuple[Callable[[], Any], dict[str, Task]]
+"""Makes an input set; the tasks by name."""

@@ -1,0 +1,134 @@
+"""Float32 arithmetic on runs of registers.
+
+Each instruction names its rounding, so no compiler fuses or reorders it: the same calls give the same bits in every
+kernel. Values are held as their int32 bits, the way loads and shuffles deliver them.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.machine import Machine
+from pallas_kernels.gpu.ptx import Value, ptx
+
+type Operand = Floats | float
+"""A constant, or a run of one, stands for a run of any length."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Floats:
+    words: list[Value]
+
+    @classmethod
+    def full(cls, count: int, value: float) -> "Floats":
+        return cls([int(np.float32(value).view(np.int32))] * count)
+
+    @classmethod
+    def join(cls, runs: Iterable["Floats"]) -> "Floats":
+        return cls([word for run in runs for word in run.words])
+
+    @classmethod
+    def unpack(cls, pairs: Sequence[Value]) -> "Floats":
+        """Widens BF16 pairs."""
+        return cls([half for pair in pairs for half in (pair << 16, pair & -65536)])
+
+    def pack(self) -> list[Value]:
+        """Rounds to BF16 pairs."""
+        return list(map(lanes.round_to_pair, self.words[::2], self.words[1::2]))
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __getitem__(self, index: int | slice) -> "Floats":
+        return Floats(self.words[index] if isinstance(index, slice) else [self.words[index]])
+
+    def __add__(self, other: Operand) -> "Floats":
+        return _apply("add.rn.f32", np.add, self, other)
+
+    def __sub__(self, other: Operand) -> "Floats":
+        return _apply("sub.rn.f32", np.subtract, self, other)
+
+    def __mul__(self, other: Operand) -> "Floats":
+        return _apply("mul.rn.f32", np.multiply, self, other)
+
+    def shuffle_xor(self, distance: int) -> "Floats":
+        return Floats([lanes.shuffle_xor(word, distance) for word in self.words])
+
+
+def _apply(instruction: str, function: Callable[..., Any], *operands: Operand) -> Floats:
+    """One statement for the whole run, which keeps tracing quick. `function` is the twin, in float64."""
+    runs = [x if isinstance(x, Floats) else Floats.full(1, x) for x in operands]
+    count, starts = max(map(len, runs)), np.cumsum([0, *map(len, runs)]).tolist()
+    sources = [[start + i % len(run) for start, run in zip(starts, runs, strict=False)] for i in range(count)]
+    steps = [f"{instruction} t{i}, {', '.join(f'${count + j}' for j in source)};" for i, source in enumerate(sources)]
+    asm = f"{{.reg .b32 t<{count}>; {''.join(steps)}{''.join(f'mov.b32 ${i}, t{i};' for i in range(count))}}}"
+
+    def twin(_: Machine, *words: Any) -> Any:
+        values = np.stack(words).view(np.float32).astype(np.float64)
+        return list(function(*(values[list(rows)] for rows in zip(*sources, strict=True))).astype("f4").view("i4"))
+
+    return Floats(ptx(asm, *Floats.join(runs).words, outs=[jnp.int32] * count, twin=twin, pure=True))
+
+
+def pick(condition: Value, a: Floats, b: Floats) -> Floats:
+    return Floats([lanes.pick(condition, x, y) for x, y in zip(a.words, b.words, strict=True)])
+
+
+def fma(a: Floats, b: Operand, c: Operand) -> Floats:
+    return _apply("fma.rn.f32", lambda a, b, c: a * b + c, a, b, c)
+
+
+def dots(rows: Sequence[Floats], others: Sequence[Floats], chains: int = 1) -> Floats:
+    """Each row's product with its other. Element `i` is added in turn to chain `i % chains`, then the chains are."""
+
+    def column(runs: Sequence[Floats], i: int) -> Floats:
+        return Floats.join(run[i + chain] for chain in range(chains) for run in runs)
+
+    sums = column(rows, 0) * column(others, 0)
+    for i in range(chains, len(rows[0]), chains):
+        sums = fma(column(rows, i), column(others, i), sums)
+    first, *rest = (sums[i : i + len(rows)] for i in range(0, len(sums), len(rows)))
+    return sum(rest, first)
+
+
+def sum_lanes(x: Floats, count: int) -> Floats:
+    """The sums over each `count` neighbouring lanes, with the same bits in all of them."""
+    for step in reversed(range(count.bit_length() - 1)):
+        x += x.shuffle_xor(1 << step)
+    return x
+
+
+# ---- The special-function unit, good to 2 units in the last place. It flushes subnormals.
+
+
+def exp(x: Floats, *, negated: bool = False) -> Floats:
+    return _apply("ex2.approx.ftz.f32", np.exp2, x * (math.log2(math.e) * (-1 if negated else 1)))
+
+
+def reciprocal(x: Floats) -> Floats:
+    return _apply("rcp.approx.ftz.f32", np.reciprocal, x)
+
+
+def reciprocal_root(x: Floats) -> Floats:
+    return _apply("rsqrt.approx.ftz.f32", lambda x: x**-0.5, x)
+
+
+def sigmoid(x: Floats) -> Floats:
+    return reciprocal(exp(x, negated=True) + 1.0)
+
+
+def softplus(x: Floats) -> Floats:
+    """`max(x, 0) + 2 atanh(s)` with `s = e / (e + 2)` and `e = exp(-|x|)`. A logarithm would lose small results."""
+    e = exp(_apply("abs.f32", np.abs, x), negated=True)
+    s = e * reciprocal(e + 2.0)
+    square, series = s * s, Floats.full(1, 2 / 13)
+    for odd in range(11, 0, -2):  # As s is at most 1/3, the terms left out are under 2^-26 of the sum.
+        series = fma(square, series, 2 / odd)
+    return fma(s, series, _apply("max.f32", np.fmax, x, 0.0))

@@ -1,0 +1,1 @@
+"""Kimi Delta Attention: speculative verify, commit and decode."""

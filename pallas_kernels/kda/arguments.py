@@ -1,0 +1,159 @@
+"""The checks of the KDA ops' arguments."""
+
+import math
+from typing import Any
+
+from pallas_kernels import checks
+from pallas_kernels.gpu.kernel import Buffer
+from pallas_kernels.kda import pools
+from pallas_kernels.kda.config import DIM, MAX_TOKENS
+from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights
+
+_BF16, _F32 = ["bfloat16"], ["float32"]
+
+
+def _record(name: str, x: Any, *kinds: type) -> None:
+    if not isinstance(x, kinds):
+        raise TypeError(f"{name} must be a {' or a '.join(kind.__name__ for kind in kinds)}, got {type(x).__name__}")
+
+
+def _pool(name: str, x: Any, dtypes: list[str], *shape: int | str) -> tuple[int, ...]:
+    """Checks an array that may have a leading layer axis, and returns its shape."""
+    layered = isinstance(x, Buffer) and x.ndim == len(shape) + 1
+    found = checks.array(name, x, dtypes, *["layers"] * layered, *shape).shape
+    if not all(found):
+        raise ValueError(f"{name} must not be empty, got {list(found)}")
+    return found
+
+
+def _steps(name: str, held: int, tokens: int) -> None:
+    if held < tokens:
+        raise ValueError(f"{name} must have room for {tokens} tokens, got room for {held}")
+
+
+def check_state(state: Any, heads: int | str) -> int:
+    """Returns the number of heads."""
+    _record("state", state, KdaState)
+    *lead, count, _, _ = _pool("state.recurrent", state.recurrent, _F32 + _BF16, "slots", heads, DIM, DIM)
+    checks.array("state.conv", state.conv, _BF16, *lead, 3, 3 * count * DIM)
+    return count
+
+
+def check_scratch(scratch: Any, state: KdaState, tokens: int) -> None:
+    _record("scratch", scratch, KdaSnapshots, KdaRing)
+    heads = state.recurrent.shape[-3]
+    *layers, rows, steps, _, _ = _pool("scratch.conv", scratch.conv, _BF16, "rows", "steps", 3, 3 * heads * DIM)
+    _steps("scratch.conv", steps, tokens)
+    if layers and pools.has_layers(state) and layers[0] != state.conv.shape[0]:
+        raise ValueError(f"scratch must have the {state.conv.shape[0]} layers of state, got {layers[0]}")
+    if isinstance(scratch, KdaSnapshots):
+        dtypes = [state.recurrent.dtype.name]
+        states = checks.array("scratch.recurrent", scratch.recurrent, dtypes, *layers, rows, "steps", heads, DIM, DIM)
+        _steps("scratch.recurrent", states.shape[-4], tokens)
+        return
+    ring = checks.array("scratch.k", scratch.k, _BF16, *layers, "ring rows", heads, "L", DIM).shape
+    _pool("scratch.k", scratch.k, _BF16, *ring)
+    _steps("scratch.k", ring[-2], tokens)
+    checks.array("scratch.v", scratch.v, _BF16, *ring)
+    checks.array("scratch.log_decay", scratch.log_decay, _F32, *ring)
+    checks.array("scratch.beta", scratch.beta, _F32, *ring[:-1])
+
+
+def check_rows(requests: int, state: KdaState, scratch: Any, scratch_rows: Any, ring_rows: Any) -> None:
+    for name, x in (("scratch_rows", scratch_rows), ("ring_rows", ring_rows)):
+        if x is not None and checks.array(name, x, checks.INDEX, f"at least {requests}").shape[0] < requests:
+            raise ValueError(f"{name} must have an entry for each of the {requests} requests, got {x.shape[0]}")
+    if scratch_rows is None and scratch.conv.shape[-4] < requests:
+        raise ValueError(
+            f"scratch must have a row for each of the {requests} requests unless scratch_rows is given, "
+            f"got {scratch.conv.shape[-4]}"
+        )
+    if ring_rows is not None and not isinstance(scratch, KdaRing):
+        raise ValueError("ring_rows needs a KdaRing as scratch; snapshots are placed by scratch_rows")
+    slots = state.conv.shape[-3]
+    if isinstance(scratch, KdaRing) and ring_rows is None and scratch.k.shape[-4] < slots:
+        raise ValueError(
+            f"scratch.k must have a row for each of the {slots} slots unless ring_rows is given, "
+            f"got {scratch.k.shape[-4]}"
+        )
+
+
+def check_layer(layer: Any, **records: Any) -> None:
+    layered = {name: x.conv.shape[0] for name, x in records.items() if pools.has_layers(x)}
+    if layer is None:
+        if layered:
+            raise ValueError(f"{next(iter(layered))} has a layer axis, so layer must say which one to use")
+    elif not layered:
+        raise ValueError(f"layer must be None unless {' or '.join(records)} has a leading layer axis")
+    elif isinstance(layer, Buffer):
+        checks.array("layer", layer, checks.INDEX)
+    else:
+        checks.integer("layer", layer, 0, min(layered.values()) - 1)
+
+
+def _number(name: str, x: Any, sign: int) -> None:
+    if isinstance(x, bool) or not isinstance(x, int | float):
+        got = "an array" if isinstance(x, Buffer) else type(x).__name__
+        raise TypeError(f"{name} must be a Python number (static under jax.jit), got {got}")
+    if not 0 < sign * x < math.inf:
+        raise ValueError(f"{name} must be finite and {'positive' if sign > 0 else 'negative'}, got {x}")
+
+
+def check_tokens(
+    axes: tuple[str, ...],
+    *,
+    qkv: Any,
+    gate: Any,
+    beta: Any,
+    weights: Any,
+    state: Any,
+    slots: Any,
+    lower_bound: Any,
+    norm_gate: Any,
+    norm_eps: Any,
+    round_conv: Any,
+    out: Any,
+) -> list[int]:
+    """Checks what verify and decode share. `axes` names the inputs' leading axes, whose sizes are returned."""
+    *lead, channels = checks.array("qkv", qkv, _BF16, *axes, "3 * heads * 128").shape
+    heads, rest = divmod(channels, 3 * DIM)
+    if rest or not heads:
+        raise ValueError(f"qkv must have 3 * heads * {DIM} channels, got {channels}")
+    if not all(0 < tokens <= MAX_TOKENS for tokens in lead[1:]):
+        raise ValueError(f"qkv must have from 1 to {MAX_TOKENS} tokens a request, got {lead[1]}")
+    checks.array("gate", gate, _BF16, *lead, heads, DIM)
+    checks.array("beta", beta, _BF16 + _F32, *lead, heads)
+    checks.optional("norm_gate", norm_gate, _BF16, *lead, heads, DIM)
+    checks.optional("out", out, _BF16, *lead, heads, DIM)
+    _record("weights", weights, KdaWeights)
+    checks.array("weights.conv", weights.conv, _F32, channels, 4)
+    checks.array("weights.a_log", weights.a_log, _F32, heads)
+    checks.array("weights.dt_bias", weights.dt_bias, _F32, heads * DIM)
+    checks.optional("weights.conv_bias", weights.conv_bias, _F32, channels)
+    checks.optional("weights.norm", weights.norm, _F32, DIM)
+    if (norm_gate is None) != (weights.norm is None):
+        raise ValueError("norm_gate and weights.norm must be given together, or both be None")
+    check_state(state, heads)
+    checks.array("slots", slots, checks.INDEX, lead[0])
+    if lower_bound is not None:
+        _number("lower_bound", lower_bound, -1)
+    _number("norm_eps", norm_eps, 1)
+    checks.flag("round_conv", round_conv)
+    return lead
+
+
+def check_layouts(**arguments: Any) -> None:
+    """What the kernels need beyond shapes and dtypes. Each argument is None, an array or a record."""
+    for name, x in arguments.items():
+        if not isinstance(x, Buffer):
+            members = {} if x is None else vars(x)
+            check_layouts(**{f"{name}.{key}": y for key, y in members.items() if key not in ("a_log", "beta")})
+        elif not x.aligned:
+            raise ValueError(
+                f"{name} must have a contiguous last axis whose runs start on multiples of 16 bytes, got strides "
+                f"{x.strides} and an address of {x.misalignment} modulo 16"
+            )
+        elif name.endswith("recurrent") and x.strides[-2] != DIM:
+            raise ValueError(f"{name} must have contiguous [V, K] matrices, got strides {x.strides}")
+        elif name in ("qkv", "gate") and x.shape[1] > 1 and x.strides[1] >= 2**30:
+            raise ValueError(f"{name} must have a request's tokens under 2 GiB apart, got strides {x.strides}")

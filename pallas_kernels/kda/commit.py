@@ -1,0 +1,153 @@
+"""The kernel that commits accepted tokens: it copies a snapshot, or replays a ring through the state.
+
+A block has one head of one request and layer, or some of its rows. Both forms are bound by memory.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.gpu import floats, lanes
+from pallas_kernels.gpu.floats import Floats
+from pallas_kernels.gpu.kernel import Block
+from pallas_kernels.gpu.memory import Global
+from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.kda import pools, recurrence
+from pallas_kernels.kda.config import DIM, Config
+from pallas_kernels.kda.pools import Entry, Requests
+from pallas_kernels.records import KdaRing, KdaScratch, KdaState
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tracking:
+    slots: Any
+    steps: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Target:
+    """A slot that is to get the state after a step."""
+
+    slot: Entry
+    step: Value
+
+
+def shared_words(scratch: KdaScratch, steps: int) -> dict[str, int]:
+    return {"tokens": steps * recurrence.TOKEN_WORDS} if isinstance(scratch, KdaRing) else {}
+
+
+def _copy_window(thread: Value, heads: int, head: Value, source: Global, target: Global, where: Value) -> None:
+    """The first 96 threads take four channels each."""
+    channel, where = ((thread >> 5) * heads + head) * DIM + 4 * (thread & 31), where & (thread < 96)
+    for row, words in enumerate([source.at(row, channel).load(8, where=where) for row in range(3)]):
+        target.at(row, channel).store(8, words, where=where)
+
+
+def _copy_state(thread: Value, config: Config, part: Value, source: Global, target: Global) -> None:
+    size, step = DIM * DIM * source.dtype.itemsize // config.parts, 16 * config.threads
+    reader, writer = (matrix.base.advance(part * size + 16 * thread) for matrix in (source, target))
+    for i, words in enumerate([reader.load(16, offset=offset) for offset in range(0, size, step)]):
+        writer.store(16, words, offset=i * step)
+
+
+def _replay(
+    block: Block,
+    share: recurrence.Share,
+    steps: int,
+    ring: KdaRing,
+    row: Value,
+    head: Value,
+    states: Global,
+    targets: list[_Target],
+) -> None:
+    lane, last = block.thread & 31, targets[-1]
+    turns = [start + (block.thread >> 5) for start in range(0, steps, share.config.threads // 32)]
+
+    def fetch(token: Value) -> list[list[Value]]:
+        sizes = (ring.k, 8), (ring.v, 8), (ring.log_decay, 16)
+        vectors = [pool.at(row, head, token, 4 * lane).load(size, where=token <= last.step) for pool, size in sizes]
+        return [*vectors, ring.beta.at(row, head, token).load(4, where=token <= last.step)]
+
+    def stage(token: Value, k: list[Value], v: list[Value], log_decay: list[Value], beta: list[Value]) -> None:
+        staged, key = block.shared.tokens + token * recurrence.TOKEN_WORDS, Floats.unpack(k)
+        staged.store(recurrence.K + 4 * lane, *(key * recurrence.reciprocal_norms([key])).words)
+        staged.store(recurrence.V + 4 * lane, *Floats.unpack(v).words)
+        staged.store(recurrence.DECAY + 4 * lane, *floats.exp(Floats(log_decay)).words)
+        staged.store(recurrence.BETA, *beta, where=lane == 0)
+
+    def place(target: _Target) -> Any:
+        return share.within(states[target.slot.index][head])
+
+    records = list(map(fetch, turns))
+    fetched = share.fetch(place(last), True)
+    for token, record in zip(turns, records, strict=True):
+        pl.when(token <= last.step)(functools.partial(stage, token, *record))
+    lanes.sync_block()  # The tokens are staged.
+
+    def advance(t: Value, rows: recurrence.Rows) -> recurrence.Rows:
+        return share.advance(rows, block.shared.tokens + t * recurrence.TOKEN_WORDS)
+
+    rows, done = share.widen(fetched), 0
+    for target in targets:
+        stop = lanes.pick(target.slot.exists, target.step + 1, 0)
+        rows, done = lanes.repeat(done, stop, 1, advance, rows), stop
+        share.store(place(target), rows, target.slot.exists)
+
+
+def kda_commit(
+    block: Block,
+    *,
+    state: KdaState,
+    scratch: KdaScratch,
+    requests: Requests,
+    accepted: Global,
+    tracking: Tracking | None,
+    layers: int,
+    heads: int,
+    steps: int,
+    config: Config,
+) -> None:
+    """`steps` is how many tokens the scratch can hold."""
+    unit, part = lanes.divide(block.index, config.parts), block.index & (config.parts - 1)
+    request, request_and_layer = lanes.divide(unit, layers * heads), lanes.divide(unit, heads)
+    layer, head = request_and_layer - request * layers, unit - request_and_layer * heads
+    pool, spare = pools.in_layer(state, layer), pools.in_layer(scratch, layer)
+
+    @pl.when(request < requests.count)
+    def _() -> None:
+        lanes.await_previous_kernel()
+        lanes.admit_next_kernel()
+        slot, row, ring_row = requests.read(request)
+        count = accepted.integer(request)
+        tracked = [x.integer(request) for x in (tracking.slots, tracking.steps)] if tracking else None
+        live = lanes.below(slot, pool.conv.shape[0]) & lanes.below(row, spare.conv.shape[0])
+        live &= lanes.below(count - 1, steps)
+        if isinstance(spare, KdaRing):
+            live &= lanes.below(ring_row, spare.k.shape[0])
+        targets = [_Target(Entry(slot, True), count - 1)]
+        if tracked:  # It goes first, so the request's own slot wins if both are the same.
+            targets.insert(0, _Target(Entry.of(pool.conv, tracked[0], lanes.below(tracked[1], count)), tracked[1]))
+
+        def copy(target: _Target) -> None:
+            if not isinstance(spare, KdaRing):
+                matrices = spare.recurrent[row][target.step][head], pool.recurrent[target.slot.index][head]
+                _copy_state(block.thread, config, part, *matrices)
+            windows = spare.conv[row][target.step], pool.conv[target.slot.index]
+            _copy_window(block.thread, heads, head, *windows, part == 0)
+
+        @pl.when(live)
+        def _() -> None:
+            if isinstance(spare, KdaRing):
+                for target in targets:  # The replay hides the windows' way to L2.
+                    where = (block.thread < 18) & (part == 0) & target.slot.exists
+                    line = lanes.divide(block.thread, 6)
+                    channel = (((block.thread >> 1) - 3 * line) * heads + head) * DIM + (block.thread & 1) * 64
+                    spare.conv.at(row, target.step, line, channel).prefetch(where=where)
+                share = recurrence.Share.of(config, pool.recurrent.dtype, part, block.thread)
+                _replay(block, share, steps, spare, ring_row, head, pool.recurrent, targets)
+            for target in targets:
+                pl.when(target.slot.exists)(functools.partial(copy, target))

@@ -1,0 +1,166 @@
+"""The KDA ops: their checks and launches."""
+
+from typing import Any
+
+import jax
+
+from pallas_kernels import checks, reference
+from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
+from pallas_kernels.kda import arguments, commit, config, output, pools, step, tokens
+from pallas_kernels.op import Op
+from pallas_kernels.records import KdaScratch, KdaSnapshots, KdaState, KdaWeights
+
+
+def _check_verify(scratch: Any, scratch_rows: Any, ring_rows: Any, chunked: Any, layer: Any, **rest: Any) -> None:
+    requests, count = arguments.check_tokens(("requests", "tokens"), **rest)
+    arguments.check_scratch(scratch, rest["state"], count)
+    arguments.check_rows(requests, rest["state"], scratch, scratch_rows, ring_rows)
+    arguments.check_layer(layer, state=rest["state"], scratch=scratch)
+    checks.flag("chunked", chunked)
+
+
+def _check_decode(layer: Any, **rest: Any) -> None:
+    arguments.check_tokens(("requests",), **rest)
+    arguments.check_layer(layer, state=rest["state"])
+
+
+def _step(
+    launcher: Launcher,
+    requests: pools.Requests,
+    scratch: KdaScratch | None,
+    *,
+    qkv: Buffer,
+    gate: Buffer,
+    beta: Buffer,
+    weights: KdaWeights,
+    state: KdaState,
+    lower_bound: float | None,
+    norm_gate: Buffer | None,
+    norm_eps: float,
+    round_conv: bool,
+    layer: Any,
+    out: Buffer | None,
+) -> Buffer:
+    out = out or launcher.empty(gate.shape, "bfloat16")
+    if not requests.count:
+        return out
+    arguments.check_layouts(
+        qkv=qkv, gate=gate, norm_gate=norm_gate, weights=weights, state=state, scratch=scratch, out=out
+    )
+    count, heads = qkv.shape[1] if scratch else 1, gate.shape[-2]
+    units = launcher.blocks(requests.count) * heads
+    chosen = config.choose(
+        launcher.device, units, count, snapshots=isinstance(scratch, KdaSnapshots), overlaps=launcher.overlaps
+    )
+    norm = output.Norm(norm_gate, weights.norm, float(norm_eps)) if norm_gate else None
+    cluster = step.cluster(chosen, norm, scratch)
+    weights = KdaWeights(weights.conv, weights.a_log, weights.dt_bias, weights.conv_bias)
+    launcher.launch(
+        step.kda_step,
+        dict(
+            inputs=tokens.Inputs(qkv, gate, beta, weights, count, heads, lower_bound, round_conv),
+            norm=norm,
+            state=state,
+            scratch=scratch,
+            requests=requests,
+            layer=Size(layer) if isinstance(layer, int) else layer,
+            out=out,
+            config=chosen,
+        ),
+        writes=[out],
+        updates=jax.tree.leaves(scratch or state),
+        grid=units * chosen.parts // cluster,
+        threads=chosen.threads,
+        cluster=cluster,
+        shared=step.shared_words(chosen, count, norm),
+    )
+    return out
+
+
+def _launch_verify(
+    launcher: Launcher,
+    scratch: KdaScratch,
+    slots: Buffer,
+    scratch_rows: Any,
+    ring_rows: Any,
+    chunked: bool,
+    **rest: Any,
+) -> tuple[Buffer, KdaScratch]:
+    return _step(launcher, pools.Requests(slots, scratch_rows, ring_rows), scratch, **rest), scratch
+
+
+def _launch_decode(launcher: Launcher, slots: Buffer, **rest: Any) -> tuple[Buffer, KdaState]:
+    return _step(launcher, pools.Requests(slots), None, **rest), rest["state"]
+
+
+def _check_commit(
+    state: Any,
+    scratch: Any,
+    slots: Any,
+    accepted: Any,
+    scratch_rows: Any,
+    ring_rows: Any,
+    track_slots: Any,
+    track_steps: Any,
+    out: None,
+) -> None:
+    arguments.check_state(state, "heads")
+    arguments.check_scratch(scratch, state, 1)
+    if pools.has_layers(state) != pools.has_layers(scratch):
+        raise ValueError("scratch must have a leading layer axis if state has one, and only then")
+    (requests,) = checks.array("slots", slots, checks.INDEX, "requests").shape
+    checks.array("accepted", accepted, checks.INDEX, requests)
+    arguments.check_rows(requests, state, scratch, scratch_rows, ring_rows)
+    if (track_slots is None) != (track_steps is None):
+        raise ValueError("track_slots and track_steps must be given together, or both be None")
+    checks.optional("track_slots", track_slots, checks.INDEX, requests)
+    checks.optional("track_steps", track_steps, checks.INDEX, requests)
+
+
+def _launch_commit(
+    launcher: Launcher,
+    state: KdaState,
+    scratch: KdaScratch,
+    slots: Buffer,
+    accepted: Buffer,
+    scratch_rows: Buffer | None,
+    ring_rows: Buffer | None,
+    track_slots: Buffer | None,
+    track_steps: Buffer | None,
+    out: None,
+) -> KdaState:
+    if not slots.shape[0]:
+        return state
+    arguments.check_layouts(state=state, scratch=scratch)
+    layers, heads = state.conv.shape[0] if pools.has_layers(state) else 1, state.recurrent.shape[-3]
+    held = scratch.recurrent.shape[-4] if isinstance(scratch, KdaSnapshots) else scratch.k.shape[-2]
+    steps, units = (
+        min(held, scratch.conv.shape[-3], config.MAX_TOKENS),
+        launcher.blocks(slots.shape[0]) * layers * heads,
+    )
+    chosen = config.for_commit(launcher.device, units, snapshots=isinstance(scratch, KdaSnapshots))
+    launcher.launch(
+        commit.kda_commit,
+        dict(
+            state=state,
+            scratch=scratch,
+            requests=pools.Requests(slots, scratch_rows, ring_rows),
+            accepted=accepted,
+            tracking=track_slots and commit.Tracking(track_slots, track_steps),
+            layers=layers,
+            heads=heads,
+            steps=steps,
+            config=chosen,
+        ),
+        writes=[],
+        updates=jax.tree.leaves(state),
+        grid=units * chosen.parts,
+        threads=chosen.threads,
+        shared=commit.shared_words(scratch, steps),
+    )
+    return state
+
+
+KDA_VERIFY = Op("kda_verify", _check_verify, _launch_verify, reference.kda_verify, updates="scratch")
+KDA_DECODE = Op("kda_decode", _check_decode, _launch_decode, reference.kda_decode, updates="state")
+KDA_COMMIT = Op("kda_commit", _check_commit, _launch_commit, reference.kda_commit, updates="state")

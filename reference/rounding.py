@@ -1,0 +1,15 @@
+"""Roundings that survive `jit`, under which XLA would drop a pair of casts."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def to_bf16(x: jax.Array) -> jax.Array:
+    """Rounds, staying in float32."""
+    return lax.reduce_precision(x.astype(jnp.float32), 8, 7)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """To float32, with the rounding of its own type even if XLA has fused away the cast that produced it."""
+    return lax.reduce_precision(x.astype(jnp.float32), 8, jnp.finfo(x.dtype).nmant)
