@@ -96,8 +96,10 @@ def run(selected: Sequence[cases.Key], jobs: int, advance: Callable[[str], None]
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1")
     workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(min(jobs, len(selected)))]
-    # Four neighbouring cases mostly share their kernels, so they go to one worker. A step has many of its own.
-    turns = itertools.accumulate(group == "step" or i % 4 == 1 for i, (group, _) in enumerate(selected))
+    # Four neighbouring cases mostly share their kernels, so they go to one worker. Steps and KDA have their own.
+    turns = itertools.accumulate(
+        group.startswith(("step", "kda")) or i % 4 == 1 for i, (group, _) in enumerate(selected)
+    )
     work = [
         (workers[turn % len(workers)], group, json.dumps(params))
         for turn, (group, params) in zip(turns, selected, strict=True)

@@ -156,8 +156,8 @@ def test_fp32_verify_is_as_many_decodes_and_bf16_nearly_so(torch_ops):
 
 @pytest.mark.parametrize(("dtype", "ring"), [(F32, False), (BF16, False), (F32, True), (BF16, True)])
 def test_each_request_is_as_when_alone_however_the_work_is_split(torch_ops, dtype, ring):
-    most, heads = (70, 12) if ON_GPU else (9, 2)
-    whole = problem(list(range(most))[::-1], 3, heads=heads, dtype=dtype, ring=ring, norm=True, pool=most)
+    most, heads = (70, 12) if ON_GPU else (33, 3)
+    whole = problem(list(range(most))[::-1], 5, heads=heads, dtype=dtype, ring=ring, norm=True, pool=most)
 
     def first_request(count):
         keep = lambda tree: map_arrays(lambda a: a[:count], tree)  # noqa: E731
@@ -168,7 +168,7 @@ def test_each_request_is_as_when_alone_however_the_work_is_split(torch_ops, dtyp
         return out[0], token[0], map_arrays(lambda a: a[-1], (committed, decoded))
 
     alone = first_request(1)
-    for count in (4, 14, most) if ON_GPU else (3, most):
+    for count in (4, 14, most) if ON_GPU else (3, 6, most):
         assert_same(first_request(count), alone)
 
 

@@ -116,6 +116,23 @@ def test_a_graph_follows_changed_slots_and_allocates_only_outputs(ring):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", range(1, 17))
+def test_every_token_count_at_every_split(tokens):
+    """Each count is machine code of its own. Ring and snapshots, split in different ways, must give the same bits."""
+    x = on_device(problem([0], tokens, heads=1, dtype=[F32, BF16][tokens % 2], norm=tokens % 3 == 0, pool=1))
+    ring = tensors(problem([0], tokens, heads=1, ring=True, pool=1).scratch)
+    want = x.verify(bridge)[0]
+    assert torch.allclose(want, x.verify(bridge, implementation="xla")[0], rtol=2**-6, atol=2**-8 * want.abs().max())
+    for count, scratch in ((128, ring), (256, x.scratch), (2048, [ring, x.scratch][tokens // 2 % 2])):
+        inputs = {name: vars(x)[name] for name in ("qkv", "gate", "beta", "slots", "options")}
+        many = x.replace(
+            scratch=scratch, **map_arrays(lambda a, n=count: a.expand(n, *a.shape[1:]), inputs, torch.Tensor)
+        )
+        rows = torch.full((count,), -1, device=DEVICE)
+        assert (many.verify(bridge, scratch_rows=rows, ring_rows=rows if scratch is ring else None)[0] == want).all()
+
+
+@pytest.mark.gpu
 def test_two_streams_give_the_same_bits_every_time():
     problems = [on_device(problem(range(n), 8, heads=12, dtype=BF16, ring=True, norm=True, seed=n)) for n in (2, 40)]
     alone = [x.verify(bridge)[0] for x in problems]

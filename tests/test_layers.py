@@ -193,3 +193,10 @@ def test_jit_does_not_copy_the_cache():
 
     memory = jax.jit(write_and_select, donate_argnums=2).lower(*x, 1).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2**20 < x.cache.nbytes == memory.alias_size_in_bytes
+
+
+@pytest.mark.parametrize("damage", [0.5, 0.9995])
+def test_a_long_row_with_few_visible_pages(torch_ops, damage):
+    """Its groups are ranked by a cluster, and with the greater damage fewer than k of them exist."""
+    x = problem([2**19 if ON_GPU else 2**17 + 9] + [70] * 3, 2**19, heads=8, damage=damage, lines=1)
+    assert_same(torch_ops.select_dense(*x), REFERENCE.select_dense(*x))

@@ -70,11 +70,6 @@ def thread_index() -> Value:
     return int_op("mov.u32 $0, %tid.x;", twin=lambda m: m.thread_index)
 
 
-def undefined() -> Value:
-    """A word that is never used, and so costs no instruction."""
-    return int_op("", twin=lambda m: m.junk)
-
-
 def shift_right(x: Value, bits: Value) -> Value:
     """Shifts in zeros, where `>>` copies the sign."""
     return lax.shift_right_logical(i32(x), i32(bits))

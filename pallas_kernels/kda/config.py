@@ -1,9 +1,11 @@
-"""How a head's state is divided among threads and blocks. No choice here changes a result's bits."""
+"""How a head's state is divided among threads and blocks. Measured on an H100; no choice changes a result's bits."""
 
 import dataclasses
+from typing import Literal
 
 from pallas_kernels.gpu.devices import Device
-from pallas_kernels.gpu.kernel import bucket
+
+type Kind = Literal["snapshots", "ring", "decode"]
 
 DIM = 128
 MAX_TOKENS = 16
@@ -27,11 +29,23 @@ class Config:
         return DIM // (self.threads // ROW_LANES * self.rows)
 
 
-def choose(device: Device, heads: int, tokens: int, *, snapshots: bool, overlaps: bool) -> Config:
-    """For `heads` in all, over requests and layers. Few are split along V, to reach every multiprocessor."""
-    load = bucket(heads) / device.multiprocessors
-    return Config(256, 1 if load < 1 else 4, overlaps and load < 1)
+def for_step(device: Device, heads: int, tokens: int, kind: Kind, overlaps: bool) -> Config:
+    """For `heads` in all, over the requests. Few are split along V, to reach every multiprocessor."""
+    load = heads / device.multiprocessors
+    threads = 128 if tokens <= 8 else 256  # A warpgroup has registers to prepare eight tokens.
+    if load <= 1 / 4:
+        chosen = Config(threads, 1)
+    elif kind == "decode":
+        chosen = Config(256 if load <= 1 else 128, 4)
+    elif kind == "ring":
+        chosen = Config(256, 2) if load <= 1 else Config(threads, 4, late=True)
+    elif load <= 1 or tokens <= 4:
+        chosen = Config(threads, 2)
+    else:
+        chosen = Config(256, 2) if load <= 8 else Config(256, 4, late=True)
+    return dataclasses.replace(chosen, prefetch=overlaps and load <= 4)
 
 
-def for_commit(device: Device, heads: int, *, snapshots: bool) -> Config:
-    return Config(256, 1 if bucket(heads) < device.multiprocessors else 4)
+def for_commit(device: Device, heads: int, kind: Kind) -> Config:
+    """For `heads` in all, over the requests and layers."""
+    return Config(256, 1) if kind == "snapshots" else Config(128, 1 if heads <= device.multiprocessors // 2 else 4)

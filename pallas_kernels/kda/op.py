@@ -24,6 +24,10 @@ def _check_decode(layer: Any, **rest: Any) -> None:
     arguments.check_layer(layer, state=rest["state"])
 
 
+def _kind(scratch: KdaScratch | None) -> config.Kind:
+    return "decode" if scratch is None else "snapshots" if isinstance(scratch, KdaSnapshots) else "ring"
+
+
 def _step(
     launcher: Launcher,
     requests: pools.Requests,
@@ -49,9 +53,7 @@ def _step(
     )
     count, heads = qkv.shape[1] if scratch else 1, gate.shape[-2]
     units = launcher.blocks(requests.count) * heads
-    chosen = config.choose(
-        launcher.device, units, count, snapshots=isinstance(scratch, KdaSnapshots), overlaps=launcher.overlaps
-    )
+    chosen = config.for_step(launcher.device, units, count, _kind(scratch), launcher.overlaps)
     norm = output.Norm(norm_gate, weights.norm, float(norm_eps)) if norm_gate else None
     cluster = step.cluster(chosen, norm, scratch)
     weights = KdaWeights(weights.conv, weights.a_log, weights.dt_bias, weights.conv_bias)
@@ -138,7 +140,7 @@ def _launch_commit(
         min(held, scratch.conv.shape[-3], config.MAX_TOKENS),
         launcher.blocks(slots.shape[0]) * layers * heads,
     )
-    chosen = config.for_commit(launcher.device, units, snapshots=isinstance(scratch, KdaSnapshots))
+    chosen = config.for_commit(launcher.device, units, _kind(scratch))
     launcher.launch(
         commit.kda_commit,
         dict(

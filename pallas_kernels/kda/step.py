@@ -82,7 +82,7 @@ def kda_step(
             share.write_outputs(carry[1], outputs + (t - 1) * DIM, t > 0)
             return rows, terms
 
-        unused = Floats([lanes.undefined() for _ in rows])
+        unused = Floats([lanes.i32(0)] * len(rows))
         rows, terms = lanes.repeat(0, lanes.pick(live, inputs.tokens, 0), 1, token, (rows, unused))
         share.write_outputs(terms, outputs + (inputs.tokens - 1) * DIM, True)
         return rows

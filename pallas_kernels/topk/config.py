@@ -44,8 +44,9 @@ def _team(device: Device, rows: int, keys: int, cached: bool) -> tuple[int, int,
     share = max(keys // cluster, 1024)
     if share <= 4096:
         return *{1024: (128, 1), 2048: (256, 1), 4096: (256, 2)}[share], cluster
-    # Large clusters leave some multiprocessors over, so a full GPU holds them all only if two blocks can share one.
-    if (cluster > 2 and load * cluster == 1) or (share == 8192 and (cluster == 16 or load > 2)):
+    if cluster > 2 and load * cluster == 1:  # Large clusters leave some multiprocessors over, so not all would fit.
+        return 512, 4, cluster // 2
+    if share == 8192 and (cluster == 16 or load > 2):
         return 256, 4, cluster
     return 512, 2 if share == 8192 else 4, cluster
 
@@ -57,7 +58,9 @@ def _fused_team(device: Device, rows: int, keys: int) -> tuple[int, int, int]:
         return 512, 1, _widest_cluster(device)
     if load <= 1 / 4:
         return 256, 1, 8
-    return (512, 2, 2) if load <= 1 / 2 else _team(device, rows, max(keys, 4096), cached=False)
+    if load <= 1 / 2:
+        return 512, 2, 2
+    return (1024, 1, 1) if load <= 2 and keys == 8192 else _team(device, rows, max(keys, 4096), cached=False)
 
 
 def choose(device: Device, rows: int, longest: int, k: int, *, given_group: int = 0) -> Config:

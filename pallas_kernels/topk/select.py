@@ -1,7 +1,8 @@
 """Selects the best `k` of one row inside a kernel, and writes the results.
 
 A long row is not ranked whole. Its best `k` positions lie in the `k` groups with the best maxima, ties included,
-because groups are consecutive and tie to the lower index too. So the maxima are ranked first, then those groups.
+because groups are consecutive and tie to the lower index too. So the maxima are ranked first, then those groups,
+which a cluster shares out afresh because they often lie together.
 """
 
 import dataclasses
@@ -41,6 +42,8 @@ def shared_words(config: Config, k: int) -> dict[str, int]:
     words = {"stages": stages * _STAGE}
     if config.fused:
         words["maxima"] = config.longest // (config.group * config.cluster)
+    if config.group and config.cluster > 1:
+        words["dealt"] = -(-k // config.cluster) + 1
     return words | {"winners": k} | ({"groups": k} if config.group else {})
 
 
@@ -58,7 +61,7 @@ def select(
     key_format = cut.KeyFormat.of(scores.dtype.name)
     grouped = bool(config.group) and scores.end > config.direct
     length = lanes.pick(grouped, lanes.divide_up(scores.end, config.group or 1), scores.end)
-    alone = max(config.resident, k + 8)
+    alone, stretch = max(config.resident, k + 8), -(-k // config.cluster)
     spread = config.cluster > 1 and (scores.end if config.fused else length) > alone
     team = Team(block, config, spread, lanes.warp_index(block.thread))
 
@@ -82,16 +85,20 @@ def select(
                     load = lambda octets, wanted: maxima.load([first + octet for octet in octets], wanted)  # noqa: E731
                 keys = Keys(team, load, count, most(config.longest // config.group))
                 low, groups = rank(keys, 1, LOWEST, length <= k, block.shared.groups)
-                return low, groups.count * per_group
+                step = 8 * lanes.divide_up(lanes.divide_up(length, 8), config.cluster)
+                deal = lambda: team.deal(block.shared.groups, *groups[1:], k, step, block.shared.dealt)  # noqa: E731
+                return low, team.either(deal, lambda: groups.count) * per_group
 
             floor, count = lax.cond(grouped, best_groups, lambda: (lanes.i32(LOWEST), count))
-            bound = max(most(config.direct), k * per_group)
+            bound = max(most(config.direct), (stretch if config.fused else k) * per_group)
 
         def octet_of(index: Value) -> Value:
             if not config.group:
                 return first + index
-            nth = lanes.divide(index, per_group)
-            group = first * 8 + block.shared.groups.load(lanes.least(nth, k - 1))[0]
+            nth, listed = lanes.divide(index, per_group), block.shared.groups
+            if config.cluster > 1:
+                listed = Shared(lanes.pick(team.spread, block.shared.dealt.address, listed.address))
+            (group,) = listed.load(lanes.least(nth, lanes.pick(team.spread, stretch, k) - 1))
             return lanes.pick(grouped, (group - nth) * per_group + index, first + index)
 
         def position(i: Value) -> Value:

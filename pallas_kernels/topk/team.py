@@ -36,12 +36,31 @@ class Team:
         self.either(lanes.sync_cluster, lanes.sync_block)
 
     def part(self, octets: Value) -> tuple[Value, Value]:
-        """This block's first octet and its number of octets."""
+        """This block's first octet (or other item), and how many it has."""
         if self.spread is False:
             return 0, octets
         each = lanes.pick(self.spread, lanes.divide_up(octets, self.config.cluster), octets)
         first = self.block.rank * each
         return first, lanes.clamp(octets - first, 0, each)
+
+    def deal(self, lists: Shared, before: Value, total: Value, most: int, step: Value, into: Shared) -> Value:
+        """Joins the blocks' lists, adding `rank * step` to each word, and gives each block an equal stretch.
+
+        `before` words precede this block's list, of at most `most` in all. `into` needs one word more than a stretch.
+        Returns the length of this block's.
+        """
+        cluster, (first, count) = self.config.cluster, self.part(total)
+        into.store(stretch := -(-most // cluster), before, where=self.block.thread == 0)
+        lanes.sync_cluster()  # Every list, and where it starts, can be read.
+        (starts,) = into.load(stretch, rank=self.lane & (cluster - 1))
+        for base in range(0, stretch, self.config.threads):
+            i, owner = base + self.block.thread, 0
+            for bit in reversed(range(cluster.bit_length() - 1)):
+                owner += lanes.pick(lanes.shuffle(starts, owner + (1 << bit)) <= first + i, 1 << bit, 0)
+            (word,) = lists.load(lanes.pick(i < count, first + i - lanes.shuffle(starts, owner), 0), rank=owner)
+            into.store(i, owner * step + word, where=i < count)
+        lanes.sync_block()
+        return count
 
     def total(self, counts: Shared, index: Value) -> tuple[Value, Value]:
         """`counts[index]` summed over the team's blocks, and over those before this one."""
@@ -65,7 +84,7 @@ class Keys:
         self.chunk = team.config.resident // 8
         self.fits = most <= self.chunk
         self.warp_start = team.warp * (32 * team.config.octets)
-        unused = [[lanes.undefined() for _ in range(8)] for _ in range(team.config.octets)]
+        unused = [[lanes.i32(0)] * 8] * team.config.octets
         self.resident: list[Octet] = lax.cond(self.warp_start < count, lambda: self.load(0), lambda: unused)
 
     def load(self, start: Value) -> list[Octet]:
