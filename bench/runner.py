@@ -8,8 +8,9 @@ import itertools
 import json
 import multiprocessing
 import os
+import queue
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -91,24 +92,36 @@ def _measure(group: str, params: str) -> list[Record]:
     return records
 
 
+def _family(key: cases.Key) -> tuple[Any, ...]:
+    """Cases that differ only in their last parameter mostly share their kernels, and so a worker. Steps do not."""
+    group, params = key
+    return group, *list(params.values())[: None if group == "step" else -1]
+
+
 def run(selected: Sequence[cases.Key], jobs: int, advance: Callable[[str], None]) -> list[Record]:
     """Calls `advance(stage)` as each case completes one of the `STAGES`."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1")
     workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(min(jobs, len(selected)))]
-    # Four neighbouring cases mostly share their kernels, so they go to one worker. Steps and KDA have their own.
-    turns = itertools.accumulate(
-        group.startswith(("step", "kda")) or i % 4 == 1 for i, (group, _) in enumerate(selected)
-    )
-    work = [
-        (workers[turn % len(workers)], group, json.dumps(params))
-        for turn, (group, params) in zip(turns, selected, strict=True)
-    ]
+    idle: queue.SimpleQueue[ProcessPoolExecutor] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def check(family: list[cases.Key]) -> list[tuple[ProcessPoolExecutor, str, str]]:
+        worker = idle.get()
+        try:
+            for group, params in family:
+                worker.submit(_check, group, json.dumps(params)).result()
+                advance(STAGES[0])
+        finally:
+            idle.put(worker)
+        return [(worker, group, json.dumps(params)) for group, params in family]
+
+    families = [list(family) for _, family in itertools.groupby(selected, _family)]
     records = []
     try:
-        for future in as_completed([worker.submit(_check, *case) for worker, *case in work]):
-            future.result()
-            advance(STAGES[0])
+        with ThreadPoolExecutor(len(workers)) as threads:
+            work = list(itertools.chain.from_iterable(threads.map(check, families)))
         for worker, *case in work:
             records += worker.submit(_measure, *case).result()
             advance(STAGES[1])
