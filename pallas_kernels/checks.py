@@ -1,5 +1,6 @@
 """Argument checks that several ops share. Each error names the argument, what it was, and what would work."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,14 @@ def integer(name: str, x: Any, low: int, high: int) -> None:
         raise TypeError(f"{name} must be a Python int (static under jax.jit), got {got}")
     if not low <= x <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {x}")
+
+
+def number(name: str, x: Any, sign: int) -> None:
+    if isinstance(x, bool) or not isinstance(x, int | float):
+        got = "an array" if isinstance(x, Buffer) else type(x).__name__
+        raise TypeError(f"{name} must be a Python number (static under jax.jit), got {got}")
+    if not 0 < sign * x < math.inf:
+        raise ValueError(f"{name} must be finite and {'positive' if sign > 0 else 'negative'}, got {x}")
 
 
 def flag(name: str, x: Any) -> None:

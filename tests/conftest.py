@@ -6,6 +6,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
 import pytest
+import torch
 from support import ON_GPU, SMALL_GPU, Ops
 
 from pallas_kernels import dispatch
@@ -28,6 +29,10 @@ def pytest_report_header():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a Hopper GPU")
+
+
+def pytest_runtest_teardown():
+    torch.cuda.empty_cache()  # Some tests take gibibytes, and a dozen workers share the GPU.
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from pallas_kernels import checks, tables
+from pallas_kernels import checks, layers, tables
 from pallas_kernels.fp4 import scorer, stream
 from pallas_kernels.fp4.context import BLOCK, SLOT_BYTES, Context
 from pallas_kernels.fp4.decode import HEAD_DIM
-from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket
+from pallas_kernels.gpu.kernel import Buffer, Launcher, bucket
 from pallas_kernels.records import Table
 
 MAX_HEADS = 64
@@ -21,9 +21,7 @@ def check_cache(cache: Any, layer: Any) -> Buffer:
             raise ValueError(f"cache must be contiguous within a page, got strides {cache.strides}")
         shape = (*cache.shape[:-3], cache.shape[-3] * SLOT_BYTES)
         cache = dataclasses.replace(cache, shape=shape, strides=(*cache.strides[:-3], 1))
-    if isinstance(cache, Buffer) and cache.ndim == 3 and layer is None:
-        raise ValueError(f"cache has a layer axis, {list(cache.shape)}, so layer must say which one to use")
-    cache = checks.array("cache", cache, ["uint8"], *["layers"] * (layer is not None), "pages", "68 * page size")
+    cache = layers.check_pool("cache", cache, layer, ["uint8"], "pages", "68 * page size")
     pages, (size, rest) = cache.shape[-2], divmod(cache.shape[-1], SLOT_BYTES)
     if rest or size < BLOCK or size.bit_count() != 1:
         raise ValueError(
@@ -31,10 +29,6 @@ def check_cache(cache: Any, layer: Any) -> Buffer:
         )
     if not 0 < pages * size <= 2**30:
         raise ValueError(f"cache must hold from 1 to {2**30} slots, got {pages * size}")
-    if isinstance(layer, Buffer):
-        checks.array("layer", layer, checks.INDEX)
-    elif layer is not None:
-        checks.integer("layer", layer, 0, cache.shape[0] - 1)
     return cache
 
 
@@ -99,7 +93,7 @@ class Inputs:
                 q=self.q,
                 weights=self.weights,
                 cache=cache,
-                layer=Size(self.layer) if isinstance(self.layer, int) else self.layer,
+                layer=layers.operand(self.layer),
                 context=context,
                 scores=scores,
                 maxima=maxima,

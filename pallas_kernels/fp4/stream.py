@@ -7,7 +7,7 @@ so only its warp need wait for them. Table entries are read a chunk ahead of the
 import dataclasses
 from typing import Any, NamedTuple
 
-from pallas_kernels import tables
+from pallas_kernels import layers, tables
 from pallas_kernels.fp4.context import BLOCK, PAYLOAD_BYTES, SLOT_BYTES, Context
 from pallas_kernels.gpu import lanes, memory
 from pallas_kernels.gpu.memory import Global, Shared
@@ -29,12 +29,8 @@ class Pool:
 
     @classmethod
     def of(cls, cache: Global, layer: Any, page_size: int) -> "Pool":
-        if layer is None:
-            return cls(cache, page_size, cache.shape[0] * page_size)
-        layer = layer.integer() if isinstance(layer, Global) else layer
-        return cls(
-            cache[layer], page_size, lanes.pick(lanes.below(layer, cache.shape[0]), cache.shape[1], 0) * page_size
-        )
+        pages, count = layers.within(cache, layer)
+        return cls(pages, page_size, count * page_size)
 
 
 class Cursor(NamedTuple):

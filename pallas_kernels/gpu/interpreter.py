@@ -43,7 +43,7 @@ class _Evaluator:
             return atom.aval.dtype.type(atom.val) if hasattr(atom, "val") else values[atom]
 
         for eqn in jaxpr.eqns:
-            operands, name = [read(atom) for atom in eqn.invars], eqn.primitive.name
+            operands, name = [read(atom) for atom in eqn.invars], eqn.primitive.name.removesuffix("_p")
             if name in _ELEMENTWISE:
                 values[eqn.outvars[0]] = _ELEMENTWISE[name](*operands)
             else:
@@ -70,7 +70,7 @@ class _Evaluator:
             carry = self._masked(mask, eqn.params["body_jaxpr"], operands[first:second] + carry, carry)
         return carry
 
-    def _inline_mgpu_p(self, eqn: Any, operands: list[Any]) -> list[Any]:
+    def _inline_mgpu(self, eqn: Any, operands: list[Any]) -> list[Any]:
         shape = self.machine.active.shape
         operands = [x if isinstance(x, int) or x.shape else np.full(shape, x) for x in operands]
         results = eqn.params["mgpu_fn"].twin(self.machine, *operands)

@@ -1,9 +1,8 @@
 """The checks of the KDA ops' arguments."""
 
-import math
 from typing import Any
 
-from pallas_kernels import checks
+from pallas_kernels import checks, layers
 from pallas_kernels.gpu.kernel import Buffer
 from pallas_kernels.kda import pools
 from pallas_kernels.kda.config import DIM, MAX_TOKENS
@@ -42,16 +41,16 @@ def check_state(state: Any, heads: int | str) -> int:
 def check_scratch(scratch: Any, state: KdaState, tokens: int) -> None:
     _record("scratch", scratch, KdaSnapshots, KdaRing)
     heads = state.recurrent.shape[-3]
-    *layers, rows, steps, _, _ = _pool("scratch.conv", scratch.conv, _BF16, "rows", "steps", 3, 3 * heads * DIM)
+    *lead, rows, steps, _, _ = _pool("scratch.conv", scratch.conv, _BF16, "rows", "steps", 3, 3 * heads * DIM)
     _steps("scratch.conv", steps, tokens)
-    if layers and pools.has_layers(state) and layers[0] != state.conv.shape[0]:
-        raise ValueError(f"scratch must have the {state.conv.shape[0]} layers of state, got {layers[0]}")
+    if lead and pools.has_layers(state) and lead[0] != state.conv.shape[0]:
+        raise ValueError(f"scratch must have the {state.conv.shape[0]} layers of state, got {lead[0]}")
     if isinstance(scratch, KdaSnapshots):
         dtypes = [state.recurrent.dtype.name]
-        states = checks.array("scratch.recurrent", scratch.recurrent, dtypes, *layers, rows, "steps", heads, DIM, DIM)
+        states = checks.array("scratch.recurrent", scratch.recurrent, dtypes, *lead, rows, "steps", heads, DIM, DIM)
         _steps("scratch.recurrent", states.shape[-4], tokens)
         return
-    ring = checks.array("scratch.k", scratch.k, _BF16, *layers, "ring rows", heads, "L", DIM).shape
+    ring = checks.array("scratch.k", scratch.k, _BF16, *lead, "ring rows", heads, "L", DIM).shape
     _pool("scratch.k", scratch.k, _BF16, *ring)
     _steps("scratch.k", ring[-2], tokens)
     checks.array("scratch.v", scratch.v, _BF16, *ring)
@@ -85,18 +84,8 @@ def check_layer(layer: Any, **records: Any) -> None:
             raise ValueError(f"{next(iter(layered))} has a layer axis, so layer must say which one to use")
     elif not layered:
         raise ValueError(f"layer must be None unless {' or '.join(records)} has a leading layer axis")
-    elif isinstance(layer, Buffer):
-        checks.array("layer", layer, checks.INDEX)
     else:
-        checks.integer("layer", layer, 0, min(layered.values()) - 1)
-
-
-def _number(name: str, x: Any, sign: int) -> None:
-    if isinstance(x, bool) or not isinstance(x, int | float):
-        got = "an array" if isinstance(x, Buffer) else type(x).__name__
-        raise TypeError(f"{name} must be a Python number (static under jax.jit), got {got}")
-    if not 0 < sign * x < math.inf:
-        raise ValueError(f"{name} must be finite and {'positive' if sign > 0 else 'negative'}, got {x}")
+        layers.check(layer, min(layered.values()))
 
 
 def check_tokens(
@@ -136,8 +125,8 @@ def check_tokens(
     check_state(state, heads)
     checks.array("slots", slots, checks.INDEX, lead[0])
     if lower_bound is not None:
-        _number("lower_bound", lower_bound, -1)
-    _number("norm_eps", norm_eps, 1)
+        checks.number("lower_bound", lower_bound, -1)
+    checks.number("norm_eps", norm_eps, 1)
     checks.flag("round_conv", round_conv)
     return lead
 

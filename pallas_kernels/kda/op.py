@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from pallas_kernels import checks, reference
-from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
+from pallas_kernels import checks, layers, reference
+from pallas_kernels.gpu.kernel import Buffer, Launcher
 from pallas_kernels.kda import arguments, commit, config, output, pools, step, tokens
 from pallas_kernels.op import Op
 from pallas_kernels.records import KdaScratch, KdaSnapshots, KdaState, KdaWeights
@@ -65,7 +65,7 @@ def _step(
             state=state,
             scratch=scratch,
             requests=requests,
-            layer=Size(layer) if isinstance(layer, int) else layer,
+            layer=layers.operand(layer),
             out=out,
             config=chosen,
         ),
@@ -134,11 +134,11 @@ def _launch_commit(
     if not slots.shape[0]:
         return state
     arguments.check_layouts(state=state, scratch=scratch)
-    layers, heads = state.conv.shape[0] if pools.has_layers(state) else 1, state.recurrent.shape[-3]
+    depth, heads = state.conv.shape[0] if pools.has_layers(state) else 1, state.recurrent.shape[-3]
     held = scratch.recurrent.shape[-4] if isinstance(scratch, KdaSnapshots) else scratch.k.shape[-2]
     steps, units = (
         min(held, scratch.conv.shape[-3], config.MAX_TOKENS),
-        launcher.blocks(slots.shape[0]) * layers * heads,
+        launcher.blocks(slots.shape[0]) * depth * heads,
     )
     chosen = config.for_commit(launcher.device, units, _kind(scratch))
     launcher.launch(
@@ -149,7 +149,7 @@ def _launch_commit(
             requests=pools.Requests(slots, scratch_rows, ring_rows),
             accepted=accepted,
             tracking=track_slots and commit.Tracking(track_slots, track_steps),
-            layers=layers,
+            layers=depth,
             heads=heads,
             steps=steps,
             config=chosen,

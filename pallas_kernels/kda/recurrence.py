@@ -83,8 +83,7 @@ class Share:
 
     def advance(self, rows: Rows, token: Shared) -> Rows:
         decay, k = self._along_k(token + DECAY), self._along_k(token + K)
-        count = min(len(rows), 4)
-        v = Floats([word for i in range(0, len(rows), count) for word in token.load(V + self.first_row + i, count)])
+        v = Floats(token.load(V + self.first_row, len(rows)))
         rows = [row * decay for row in rows]
         update = (v - floats.sum_lanes(self._partial_products(rows, k), ROW_LANES)) * Floats(token.load(BETA))
         return [floats.fma(k, update[i], row) for i, row in enumerate(rows)]

@@ -10,6 +10,7 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
+from pallas_kernels import layers
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
@@ -56,7 +57,7 @@ def kda_step(
     preparer = tokens.Preparer(block, config, inputs, head, part)
 
     def read_layer() -> tuple[Value, Value]:
-        index = layer.integer() if isinstance(layer, Global) else layer
+        index = layers.read(layer)
         layered = [x for x in (state, scratch) if x is not None and pools.has_layers(x)]
         return index, lanes.below(index, layered[0].conv.shape[0]) if layered else True
 

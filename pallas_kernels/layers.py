@@ -1,0 +1,42 @@
+"""`layer=`, which picks from a pool's leading axis: its check on the host, and how a kernel reads it."""
+
+from typing import Any
+
+from pallas_kernels import checks
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.kernel import Buffer, Size
+from pallas_kernels.gpu.memory import Global
+from pallas_kernels.gpu.ptx import Value
+
+
+def check(layer: Any, count: int) -> None:
+    if isinstance(layer, Buffer):
+        checks.array("layer", layer, checks.INDEX)
+    elif layer is not None:
+        checks.integer("layer", layer, 0, count - 1)
+
+
+def check_pool(name: str, pool: Any, layer: Any, dtypes: list[str], *shape: int | str) -> Buffer:
+    """Requires an array of `shape`, behind a layer axis if and only if there is a layer."""
+    if isinstance(pool, Buffer) and pool.ndim == len(shape) + 1 and layer is None:
+        raise ValueError(f"{name} has a layer axis, {list(pool.shape)}, so layer must say which one to use")
+    pool = checks.array(name, pool, dtypes, *["layers"] * (layer is not None), *shape)
+    check(layer, pool.shape[0])
+    return pool
+
+
+def operand(layer: Any) -> Any:
+    """All layers share one kernel."""
+    return Size(layer) if isinstance(layer, int) else layer
+
+
+def read(layer: Any) -> Value:
+    return layer.integer() if isinstance(layer, Global) else layer
+
+
+def within(pool: Global, layer: Any) -> tuple[Global, Value]:
+    """One layer of a pool, and the size of its first axis: 0 if there is no such layer."""
+    if layer is None:
+        return pool, pool.shape[0]
+    index = read(layer)
+    return pool[index], lanes.pick(lanes.below(index, pool.shape[0]), pool.shape[1], 0)
