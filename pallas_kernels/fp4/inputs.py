@@ -11,7 +11,6 @@ from pallas_kernels.gpu.kernel import Buffer, Launcher, bucket
 from pallas_kernels.records import Table
 
 MAX_HEADS = 64
-_BLOCKS_PER_MULTIPROCESSOR = 4
 
 
 def check_cache(cache: Any, layer: Any) -> Buffer:
@@ -110,7 +109,8 @@ class Inputs:
 
 def choose_config(launcher: Launcher, heads: int, table: Table, rows: int, columns: int) -> scorer.Config:
     """Little work is cut finer, so that it still reaches every multiprocessor. Measured on an H100."""
-    blocks = _BLOCKS_PER_MULTIPROCESSOR * launcher.device.multiprocessors
+    # Unless launches overlap, starting the last two blocks of each multiprocessor costs a small job more than it gains.
+    blocks = (4 if launcher.overlaps or rows * columns > 2**18 else 2) * launcher.device.multiprocessors
     tiles = 1 if rows * columns <= 64 * blocks else 2 if rows * columns <= 512 * blocks else 4
     if heads > 32 and not stream.has_runs(table):  # An entry for each of eight keys would pass 128 registers.
         tiles = min(tiles, 2)
