@@ -9,7 +9,7 @@ import re
 from rich.console import Console
 from rich.progress import Progress
 
-from bench import cases, chart, peers, report, runner
+from bench import cases, chart, peers, ranks, report, runner
 
 
 def _arguments() -> argparse.Namespace:
@@ -20,6 +20,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 14), help="processes that compile")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path(__file__).with_name("results"), help="folder")
     parser.add_argument("--redraw", metavar="JSON", type=pathlib.Path, help="report on saved results; needs no GPU")
+    parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), help="time the split block indexer on so many GPUs")
     return parser.parse_args()
 
 
@@ -36,6 +37,9 @@ def _measure(selected: list[cases.Key], jobs: int, console: Console) -> report.R
 
 def main() -> None:
     arguments, console = _arguments(), Console()
+    if arguments.ranks:
+        ranks.run(arguments.ranks)
+        return
     selected = [key for key in cases.all_cases() if re.search(arguments.only, cases.name(key))]
     if not selected:
         raise SystemExit(f"--only {arguments.only!r} matches no case; --list shows their names.")

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from bench import indexer, inputs, kda
+from bench import blocks, indexer, inputs, kda
 from bench.task import Case
 
 GROUPS: dict[str, Callable[..., Case]] = {
@@ -13,6 +13,10 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "ragged": indexer.ragged,
     "top-k": indexer.top_k,
     "top-k, other rows": indexer.top_k,
+    "blocks": blocks.select,
+    "blocks, other shapes": blocks.select,
+    "blocks, drafts": blocks.select,
+    "blocks, one rank": blocks.one_rank,
     "kda snapshots": kda.snapshots,
     "kda snapshots, other shapes": kda.snapshots,
     "kda ring": kda.ring,
@@ -49,6 +53,12 @@ def all_cases() -> list[Key]:
         (2048, 12, 40000),
     ):
         cases += grid(other, k=[k], rows=[rows], length=[length], scores=["normal"])
+    keys = tuple(blocks.DTYPES)
+    cases += grid("blocks", keys=keys, heads=(1, 4), context=[131072], batch=(1, 8, 32))
+    for heads, context, batch in ((2, 50001, 3), (1, 1000000, 1), (1, 9000, 100), (4, 1500, 200)):
+        cases += grid("blocks, other shapes", keys=keys, heads=[heads], context=[context], batch=[batch])
+    cases += grid("blocks, drafts", keys=keys, heads=(1, 4), context=[131072], batch=[8], drafts=[4])
+    cases += grid("blocks, one rank", keys=keys, context=[131072], world=(4, 8), batch=(8, 32))
     states, batches = ("float32", "bfloat16"), (1, 8, 32, 128)
     cases += grid("kda snapshots", state=states, tokens=(4, 8), batch=batches)
     for heads, tokens, batch in ((3, 6, 21), (16, 6, 50), (24, 13, 3)):

@@ -9,7 +9,10 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from pallas_kernels.bridge.dispatch import call
+from pallas_kernels.blocks import op as blocks
+from pallas_kernels.blocks import split as splitting
+from pallas_kernels.bridge import ranks
+from pallas_kernels.bridge.dispatch import TorchFrontend, call
 from pallas_kernels.fp4 import op as fp4
 from pallas_kernels.indexer import op as indexer
 from pallas_kernels.kda import op as kda
@@ -117,6 +120,60 @@ def select_from_candidates(
         indexer.SELECT_FROM_CANDIDATES, implementation, copy, q=q, weights=weights, cache=cache, table=table,
         lengths=lengths, candidates=candidates, k=k, is_sorted=is_sorted, positions=positions, layer=layer, out=out,
     )
+
+
+def select_blocks(
+    q: Tensor, keys: Tensor, table: Table, lengths: Tensor, *, k: int = 16, block_size: int = 128,
+    init_blocks: int = 0, local_blocks: int = 1, score: Literal["max", "lse"] = "max", scale: float | None = None,
+    rows_per_request: int = 1, layer: int | Tensor | None = None,
+    group: Any = None, rank: int | None = None, world: int | None = None,
+    replicas: int = 1, split: bool | None = None, expected_length: int | None = None,
+    out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
+) -> Tensor:
+    """See `pallas_kernels.select_blocks`.
+
+    `group` stands for `axis_name`: a process group, or else, with `rank` and `world`, a function that returns every
+    rank's tensor joined along the first axis. The split form packs a strided `q` in order to send it.
+    """
+    return splitting.select_blocks(
+        TorchFrontend(implementation, copy), ranks.of(group, rank, world), split, replicas, expected_length, q=q,
+        keys=keys, table=table, lengths=lengths, k=k, block_size=block_size, init_blocks=init_blocks,
+        local_blocks=local_blocks, score=score, scale=scale, rows_per_request=rows_per_request, layer=layer, out=out,
+    )
+
+
+def block_scores(
+    q: Tensor, keys: Tensor, table: Table, lengths: Tensor, *, block_size: int = 128,
+    init_blocks: int = 0, local_blocks: int = 1, score: Literal["max", "lse"] = "max", scale: float | None = None,
+    rank: int | Tensor = 0, world: int = 1, replicas: int = 1, skip_up_to: int = 0,
+    rows_per_request: int = 1, layer: int | Tensor | None = None,
+    out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
+) -> Tensor:
+    """See `pallas_kernels.block_scores`. `out` has exactly the result's shape."""
+    return call(
+        blocks.BLOCK_SCORES, implementation, copy, q=q, keys=keys, table=table, lengths=lengths, block_size=block_size,
+        init_blocks=init_blocks, local_blocks=local_blocks, score=score, scale=scale, rank=rank, world=world,
+        replicas=replicas, skip_up_to=skip_up_to, rows_per_request=rows_per_request, layer=layer, out=out,
+    )
+
+
+def local_best_blocks(
+    scores: Tensor, lengths: Tensor, *, k: int = 16, block_size: int = 128,
+    rank: int | Tensor = 0, world: int = 1, replicas: int = 1,
+    out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
+) -> Tensor:
+    """See `pallas_kernels.local_best_blocks`. `out` has exactly the result's shape."""
+    return call(
+        blocks.LOCAL_BEST_BLOCKS, implementation, copy, scores=scores, lengths=lengths, k=k, block_size=block_size,
+        rank=rank, world=world, replicas=replicas, out=out,
+    )
+
+
+def merge_best_blocks(
+    candidates: Tensor, *, out: Tensor | None = None, implementation: Implementation = None, copy: bool = False
+) -> Tensor:
+    """See `pallas_kernels.merge_best_blocks`."""
+    return call(blocks.MERGE_BEST_BLOCKS, implementation, copy, candidates=candidates, out=out)
 
 
 def kda_verify(

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -64,3 +65,15 @@ def call(op: Op, implementation: Implementation, copy: bool, **given: Any) -> An
             _plans.clear()
         _plans[tuple(key)] = plan
     return plan(tensors)
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchFrontend:
+    implementation: Implementation
+    copy: bool
+
+    def call(self, op: Op, /, **given: Any) -> Any:
+        return call(op, self.implementation, self.copy, **given)
+
+    def describe(self, op: Op, given: dict[str, Any], /) -> dict[str, Any]:
+        return arguments.as_buffers(given)[0]

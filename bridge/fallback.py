@@ -15,7 +15,7 @@ def _deliver(out: torch.Tensor | None, result: Any) -> torch.Tensor | None:
     if out is not None:
         if out.shape != result.shape:
             out.fill_(-math.inf if out.is_floating_point() else -1)
-        out[: result.shape[0], : result.shape[1]] = result
+        out[tuple(map(slice, result.shape))] = result
     return out
 
 

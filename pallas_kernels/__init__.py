@@ -15,6 +15,7 @@ from pallas_kernels.api import (
     store_fp4_keys,
     top_k,
 )
+from pallas_kernels.blocks.api import block_scores, local_best_blocks, merge_best_blocks, select_blocks
 from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights, PageTable, Selection, TokenTable
 
 __all__ = [
@@ -26,14 +27,18 @@ __all__ = [
     "Selection",
     "TokenTable",
     "best_candidates",
+    "block_scores",
     "default_implementation",
     "dequantize_fp4",
     "fp4_scores",
     "kda_commit",
     "kda_decode",
     "kda_verify",
+    "local_best_blocks",
+    "merge_best_blocks",
     "quantize_fp4",
     "select_and_publish",
+    "select_blocks",
     "select_dense",
     "select_from_candidates",
     "store_fp4_keys",

@@ -58,13 +58,24 @@ def unit_stride(name: str, x: Buffer) -> None:
         raise ValueError(f"{name} must have stride 1 in its last axis (any row stride works), got strides {x.strides}")
 
 
-def output(name: str, x: Any, dtype: str, rows: int, columns: int, *, exact: bool = False) -> None:
-    """Checks a caller's output, if there is one. Unless `exact`, it may have surplus rows and columns."""
+def aligned(name: str, x: Buffer) -> None:
+    if not x.aligned:
+        raise ValueError(
+            f"{name} must have a contiguous last axis whose runs start on multiples of 16 bytes, got strides "
+            f"{x.strides} and an address of {x.misalignment} modulo 16"
+        )
+
+
+def output(name: str, x: Any, dtype: str, *shape: int, exact: bool = False) -> None:
+    """Checks a caller's output, if there is one. Unless `exact`, its last two axes may have surplus."""
     if x is None:
         return
-    x = array(name, x, [dtype], *((rows, columns) if exact else (f"at least {rows}", f"at least {columns}")))
-    if x.shape[0] < rows or x.shape[1] < columns:
-        raise ValueError(f"{name} must be at least [{rows}, {columns}], got {list(x.shape)}")
+    x = array(name, x, [dtype], *shape[:-2], *(n if exact else f"at least {n}" for n in shape[-2:]))
+    if any(have < need for have, need in zip(x.shape, shape, strict=True)):
+        raise ValueError(f"{name} must be at least {list(shape)}, got {list(x.shape)}")
     unit_stride(name, x)
-    if x.shape[0] > 1 and x.strides[0] < x.shape[1]:
-        raise ValueError(f"{name} must have rows that do not overlap, got strides {x.strides} for {list(x.shape)}")
+    reach = 1
+    for stride, size in sorted(zip(x.strides, x.shape, strict=True)):
+        if size > 1 and stride < reach and all(x.shape):
+            raise ValueError(f"{name} must have rows that do not overlap, got strides {x.strides} for {list(x.shape)}")
+        reach += (size - 1) * stride

@@ -55,6 +55,10 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray)
 
 
+def _plain(x: Any) -> Any:
+    return x.item() if isinstance(x, np.generic) else x
+
+
 def _is_placed(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
 
@@ -98,7 +102,7 @@ def call(op: Op, implementation: Implementation, donate: bool = False, /, **argu
     members = jax.tree.leaves(arguments[op.updates]) if op.updates else []
     updated = arguments.pop(op.updates) if op.updates and members and all(map(_is_array, members)) else None
     leaves, tree = jax.tree.flatten(arguments)
-    leaves = [x.item() if isinstance(x, np.generic) else x for x in leaves]
+    leaves = list(map(_plain, leaves))
     arrays = [x for x in leaves if _is_array(x)]
     statics = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
     target, obstacle = find_target(next(filter(_is_placed, arrays), None))
@@ -106,3 +110,16 @@ def call(op: Op, implementation: Implementation, donate: bool = False, /, **argu
         target = None
     given = op, target, tree, statics, updated, arrays
     return _swap(_run_donating(*given)) if donate else _run_keeping(*given)
+
+
+@dataclasses.dataclass(frozen=True)
+class JaxFrontend:
+    implementation: Implementation
+
+    def call(self, op: Op, /, **arguments: Any) -> Any:
+        del arguments["out"]
+        return call(op, self.implementation, **arguments)
+
+    def describe(self, op: Op, arguments: dict[str, Any]) -> dict[str, Any]:
+        check_kinds(op, arguments)
+        return jax.tree.map(lambda x: Buffer.dense(x.shape, x.dtype) if _is_array(x) else _plain(x), arguments)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 type Implementation = Literal["pallas", "xla"] | None
 
@@ -19,6 +19,15 @@ class Op:
     reference: Callable[..., Any]
     updates: str | None = None
     """The argument whose new value the op returns: alone, or as the second of a pair."""
+
+
+class Frontend(Protocol):
+    """JAX or torch, for a function that runs several ops with collectives between them. Arguments include `out`."""
+
+    def call(self, op: Op, /, **arguments: Any) -> Any: ...
+
+    def describe(self, op: Op, arguments: dict[str, Any], /) -> dict[str, Any]:
+        """The arguments with `Buffer`s for arrays."""
 
 
 def choose(op: Op, implementation: Any, obstacle: str | None) -> Literal["pallas", "xla"]:

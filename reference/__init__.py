@@ -3,6 +3,7 @@
 They take the public functions' arguments, less `implementation`, and do not check them.
 """
 
+from pallas_kernels.reference.blocks import block_scores, local_best_blocks, merge_best_blocks, select_blocks
 from pallas_kernels.reference.fp4 import dequantize_fp4, fp4_scores, quantize_fp4, store_fp4_keys
 from pallas_kernels.reference.indexer import best_candidates, select_and_publish, select_dense, select_from_candidates
 from pallas_kernels.reference.kda import kda_commit, kda_decode, kda_verify
@@ -10,13 +11,17 @@ from pallas_kernels.reference.topk import top_k
 
 __all__ = [
     "best_candidates",
+    "block_scores",
     "dequantize_fp4",
     "fp4_scores",
     "kda_commit",
     "kda_decode",
     "kda_verify",
+    "local_best_blocks",
+    "merge_best_blocks",
     "quantize_fp4",
     "select_and_publish",
+    "select_blocks",
     "select_dense",
     "select_from_candidates",
     "store_fp4_keys",

@@ -71,6 +71,13 @@ def kda(name, dtype, requests, tokens, ring=False, norm=False, lower_bound=-5.0)
     return lambda *x: pk.kda_verify(*x, scratch_rows=x[5], **options(x)), *inputs, scratch
 
 
+def blocks(dtype, rows, heads, sources=(), **options):
+    table = pk.PageTable(shaped("int32", 99, 8192), 128, shaped("int32", rows))
+    q, keys = shaped("bfloat16", *sources, rows, heads, 128), shaped(dtype, 9999, 1, 128)
+    function = pk.block_scores if sources else pk.select_blocks
+    return lambda *x: function(*x, **options), q, keys, table, shaped("int32", rows)
+
+
 CASES = {
     "scores": (pk.fp4_scores, *layer(32)),
     "scores_64_heads": (pk.fp4_scores, *layer(32, 64, tokens=True)),
@@ -83,6 +90,15 @@ CASES = {
     "top_k_long_rows": top_k("float32", 256, 131072, 512),
     "top_k_widest": top_k("float32", 2, 2**21, 4096),
     "top_k_odd": top_k("float16", 33, 50001, 193),
+    "blocks": blocks("bfloat16", 1, 1),
+    "blocks_of_drafts": blocks("float8_e4m3fn", 32, 4, rows_per_request=16, score="lse"),
+    "blocks_of_a_rank": blocks("bfloat16", 32, 1, [8], rank=3, world=8, replicas=2),
+    "blocks_local_best": (
+        lambda *x: pk.local_best_blocks(*x, rank=3, world=8, replicas=2),
+        shaped("float32", 4, 1, 32, 1024),
+        shaped("int32", 32),
+    ),
+    "blocks_merge": (pk.merge_best_blocks, shaped("int32", 8, 1, 32, 16, 2)),
     "kda_snapshots": kda("verify", "float32", 128, 8),
     "kda_one_request": kda("verify", "bfloat16", 1, 16, norm=True, lower_bound=None),
     "kda_ring": kda("verify", "bfloat16", 128, 8, ring=True, norm=True),

@@ -19,7 +19,8 @@ ROOT = pathlib.Path(__file__).parent.parent
 ON_GPU = pk.default_implementation()[0] == "pallas"
 DEVICE = "cuda" if ON_GPU else "cpu"
 SMALL_GPU = Device("a small Hopper", (9, 0), 16)
-BF16 = ml_dtypes.bfloat16
+BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+_AS_BITS = {torch.bfloat16: BF16, torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2}
 INT_MAX = 2**31 - 1
 
 
@@ -29,7 +30,10 @@ def map_arrays(function, tree, kind=np.ndarray):
 
 def tensors(tree, device=DEVICE):
     def convert(x):
-        x = torch.from_numpy(x.view(np.int16).copy()).view(torch.bfloat16) if x.dtype == BF16 else torch.tensor(x)
+        if x.dtype in _AS_BITS.values():
+            x = torch.from_numpy(x.view(f"i{x.itemsize}").copy()).view(getattr(torch, x.dtype.name))
+        else:
+            x = torch.tensor(x)
         return x.to(device, copy=True)
 
     return map_arrays(convert, tree)
@@ -37,7 +41,9 @@ def tensors(tree, device=DEVICE):
 
 def arrays(tree):
     def convert(x):
-        return x.cpu().view(torch.int16).numpy().view(BF16) if x.dtype == torch.bfloat16 else x.cpu().numpy()
+        if x.dtype not in _AS_BITS:
+            return x.cpu().numpy()
+        return x.cpu().view(torch.int16 if x.itemsize == 2 else torch.int8).numpy().view(_AS_BITS[x.dtype])
 
     return map_arrays(np.asarray, map_arrays(convert, tree, torch.Tensor), jax.Array)
 
@@ -91,7 +97,9 @@ def stable_top_k(scores, k, lengths=None, starts=None):
 
 def golden(name):
     with np.load(ROOT / "tests" / "golden" / f"{name}.npz") as file:
-        return {k.removesuffix("__bf16"): file[k].view(BF16) if k.endswith("__bf16") else file[k] for k in file}
+        parts = {key: key.partition("__") for key in file}
+        dtypes = {"bf16": BF16, "e4m3": E4M3}
+        return {name: file[key].view(dtypes[kind]) if kind else file[key] for key, (name, _, kind) in parts.items()}
 
 
 @dataclasses.dataclass
@@ -111,23 +119,26 @@ class Problem:
         return dataclasses.replace(self, **changes)
 
 
-def problem(lengths, capacity, *, seed=0, heads=32, page=64, table_page=64, ratio=1, pages=40, lines=3, damage=0.0):
-    """A token table if `table_page` is None. `damage` is the share of entries that point outside the cache."""
-    rng, rows = np.random.default_rng(seed), len(lengths)
-    cache = rng.integers(0, 256, (pages, 68 * page), np.uint8)
-    cache[:, 64 * page :] = rng.choice([125, 126, 127, 128, 129], (pages, 4 * page), p=[0.3, 0.3, 0.3, 0.098, 0.002])
+def random_table(rng, rows, capacity, slots, table_page, ratio=1, lines=3, damage=0.0):
+    """A token table if `table_page` is None. `damage` is the share of entries that point outside the slots."""
     requests = rng.integers(0, lines, rows)
     if table_page is None:
-        width, limit = capacity * ratio, pages * page * ratio
+        width, limit = capacity * ratio, slots * ratio
     else:
-        width, limit = -(-capacity // table_page), pages * page // table_page
+        width, limit = -(-capacity // table_page), slots // table_page
     entries = rng.integers(0, limit, (lines, width), np.int32)
     bad = rng.choice(ints(-1, -(2**31), limit + 1, 2**26, INT_MAX), entries.shape)
     entries = np.where(rng.random(entries.shape) < damage, bad, entries)
     if table_page is None:
-        table = pk.TokenTable(entries, requests, ratio)
-    else:
-        table = pk.PageTable(entries, table_page, requests, ratio)
+        return pk.TokenTable(entries, requests, ratio)
+    return pk.PageTable(entries, table_page, requests, ratio)
+
+
+def problem(lengths, capacity, *, seed=0, heads=32, page=64, table_page=64, ratio=1, pages=40, lines=3, damage=0.0):
+    rng, rows = np.random.default_rng(seed), len(lengths)
+    cache = rng.integers(0, 256, (pages, 68 * page), np.uint8)
+    cache[:, 64 * page :] = rng.choice([125, 126, 127, 128, 129], (pages, 4 * page), p=[0.3, 0.3, 0.3, 0.098, 0.002])
+    table = random_table(rng, rows, capacity, pages * page, table_page, ratio, lines, damage)
     q, weights = ((rng.integers(-8, 9, shape) / 8).astype(BF16) for shape in ((rows, heads, 128), (rows, heads)))
     return Problem(q, weights, cache, table, ints(*lengths))
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from support import assert_same, ints
+from support import BF16, E4M3, E5M2, assert_same, ints
 
 from pallas_kernels.gpu import floats, lanes, memory
 from pallas_kernels.gpu.devices import H100
@@ -35,7 +35,11 @@ OPERATIONS = [
     lambda a, b: lanes.warp_reduce("add", a),
     lambda a, b: lanes.warp_reduce("max", a),
     lambda a, b: lanes.warp_count(a > b),
+    lambda a, b: lanes.warp_ballot(a > b),
     lambda a, b: lanes.warp_scan(a),
+    lambda a, b: floats.widen_to_pairs([a], np.dtype(E4M3), np.dtype(BF16))[0],
+    lambda a, b: floats.widen_to_pairs([a], np.dtype(E4M3), np.dtype("float16"))[1],
+    lambda a, b: floats.widen_to_pairs([a & ~0x04040404], np.dtype(E5M2), np.dtype(BF16))[1],
     lambda a, b: floats.fma(ordinary(a), ordinary(b), ordinary(a ^ b) - 0.3).words[0],
     lambda a, b: floats.sum_lanes(floats.dots([ordinary(a, b)], [ordinary(b, a + b)], chains=2), 8).words[0],
     lambda a, b: ordinary(a, b).pack()[0],

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from pallas_kernels import checks, layers, tables
+from pallas_kernels import checks, scalars, tables
 from pallas_kernels.fp4 import scorer, stream
 from pallas_kernels.fp4.context import BLOCK, SLOT_BYTES, Context
 from pallas_kernels.fp4.decode import HEAD_DIM
@@ -20,7 +20,7 @@ def check_cache(cache: Any, layer: Any) -> Buffer:
             raise ValueError(f"cache must be contiguous within a page, got strides {cache.strides}")
         shape = (*cache.shape[:-3], cache.shape[-3] * SLOT_BYTES)
         cache = dataclasses.replace(cache, shape=shape, strides=(*cache.strides[:-3], 1))
-    cache = layers.check_pool("cache", cache, layer, ["uint8"], "pages", "68 * page size")
+    cache = scalars.check_pool("cache", cache, layer, ["uint8"], "pages", "68 * page size")
     pages, (size, rest) = cache.shape[-2], divmod(cache.shape[-1], SLOT_BYTES)
     if rest or size < BLOCK or size.bit_count() != 1:
         raise ValueError(
@@ -92,7 +92,7 @@ class Inputs:
                 q=self.q,
                 weights=self.weights,
                 cache=cache,
-                layer=layers.operand(self.layer),
+                layer=scalars.operand(self.layer),
                 context=context,
                 scores=scores,
                 maxima=maxima,

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_kernels.fp4 import decode, schedule, stream
+from pallas_kernels import schedule
+from pallas_kernels.fp4 import decode, stream
 from pallas_kernels.fp4.context import BLOCK, Context
 from pallas_kernels.fp4.stream import THREADS
 from pallas_kernels.gpu import lanes, memory
@@ -146,7 +147,7 @@ def _share_out(thread: Value, index: Value, config: Config, context: Context, wo
     def chunks(length: Value) -> Value:
         return lanes.divide_up(context.columns(length), 64 * config.tiles)
 
-    schedule.for_each_stretch(thread, index, config.blocks, context.rows, context.length, chunks, work)
+    schedule.for_each_stretch(thread, index, config.blocks, context.rows, context.length, chunks, work, 2)
 
 
 def fp4_score(

@@ -7,7 +7,7 @@ so only its warp need wait for them. Table entries are read a chunk ahead of the
 import dataclasses
 from typing import Any, NamedTuple
 
-from pallas_kernels import layers, tables
+from pallas_kernels import scalars, tables
 from pallas_kernels.fp4.context import BLOCK, PAYLOAD_BYTES, SLOT_BYTES, Context
 from pallas_kernels.gpu import lanes, memory
 from pallas_kernels.gpu.memory import Global, Shared
@@ -29,7 +29,7 @@ class Pool:
 
     @classmethod
     def of(cls, cache: Global, layer: Any, page_size: int) -> "Pool":
-        pages, count = layers.within(cache, layer)
+        pages, count = scalars.layer_of(cache, layer)
         return cls(pages, page_size, count * page_size)
 
 

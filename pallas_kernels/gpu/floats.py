@@ -85,6 +85,40 @@ def fma(a: Floats, b: Operand, c: Operand) -> Floats:
     return _apply("fma.rn.f32", lambda a, b, c: a * b + c, a, b, c)
 
 
+def maximum(a: Floats, b: Operand) -> Floats:
+    """A number beats NaN."""
+    return _apply("max.f32", np.fmax, a, b)
+
+
+def minimum(a: Floats, b: Operand) -> Floats:
+    return _apply("min.f32", np.fmin, a, b)
+
+
+def widen_to_pairs(words: list[Value], source: np.dtype, target: np.dtype) -> list[Value]:
+    """FP8 values as pairs of a 16-bit type, exactly. Words of that type already are returned as they are."""
+    if source == target:
+        return words
+    count, steps = 2 * len(words), []
+    for i in range(count):
+        steps.append(f"mov.b32 {{p0, p1}}, ${count + i // 2};")
+        if source.name == "float8_e5m2":  # The high byte of a float16.
+            steps.append(f"prmt.b32 t{i}, ${count + i // 2}, 0, {0x3424 if i % 2 else 0x1404};")
+        else:
+            steps.append(f"cvt.rn.f16x2.e4m3x2 t{i}, p{i % 2};")
+        if target.name == "bfloat16":
+            steps.append(
+                f"mov.b32 {{p0, p1}}, t{i}; cvt.f32.f16 a, p0; cvt.f32.f16 b, p1; prmt.b32 t{i}, a, b, 0x7632;"
+            )
+    moves = "".join(f"mov.b32 ${i}, t{i};" for i in range(count))
+
+    def twin(_: Machine, *words: Any) -> Any:
+        values = np.stack(words, 1).view(source).astype(np.float32).astype(target)
+        return list(np.where(np.isnan(values), np.int16(0x7FFF), values.view(np.int16)).view(np.int32).T)
+
+    asm = f"{{.reg .b32 a, b, t<{count}>; .reg .b16 p<2>; {''.join(steps)}{moves}}}"
+    return ptx(asm, *words, outs=[jnp.int32] * count, twin=twin, pure=True)
+
+
 def dots(rows: Sequence[Floats], others: Sequence[Floats], chains: int = 1) -> Floats:
     """Each row's product with its other. Element `i` is added in turn to chain `i % chains`, then the chains are."""
 
@@ -108,8 +142,17 @@ def sum_lanes(x: Floats, count: int) -> Floats:
 # ---- The special-function unit, good to 2 units in the last place. It flushes subnormals.
 
 
+def exp2(x: Floats) -> Floats:
+    return _apply("ex2.approx.ftz.f32", np.exp2, x)
+
+
 def exp(x: Floats, *, negated: bool = False) -> Floats:
-    return _apply("ex2.approx.ftz.f32", np.exp2, x * (math.log2(math.e) * (-1 if negated else 1)))
+    return exp2(x * (math.log2(math.e) * (-1 if negated else 1)))
+
+
+def log2(x: Floats) -> Floats:
+    """Near 1 the error is 2^-22 absolute."""
+    return _apply("lg2.approx.ftz.f32", np.log2, x)
 
 
 def reciprocal(x: Floats) -> Floats:
@@ -131,4 +174,4 @@ def softplus(x: Floats) -> Floats:
     square, series = s * s, Floats.full(1, 2 / 13)
     for odd in range(11, 0, -2):  # As s is at most 1/3, the terms left out are under 2^-26 of the sum.
         series = fma(square, series, 2 / odd)
-    return fma(s, series, _apply("max.f32", np.fmax, x, 0.0))
+    return fma(s, series, maximum(x, 0.0))

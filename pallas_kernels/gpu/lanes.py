@@ -233,6 +233,15 @@ def warp_count(condition: Value) -> Value:
     return int_op(asm, condition, twin=lambda m, x: m.by_warp(x).sum(1).repeat(32), pure=False)
 
 
+def warp_ballot(condition: Value) -> Value:
+    """A bit for each lane that holds true."""
+
+    def twin(m: Machine, x: Any) -> Any:
+        return (m.by_warp(x) @ (1 << np.arange(32))).repeat(32)
+
+    return int_op("vote.sync.ballot.b32 $0, $1, -1;", condition, twin=twin, pure=False)
+
+
 def warp_scan(x: Value) -> Value:
     """The sum of `x` over this lane and all lower ones."""
     steps = "".join(f"shfl.sync.up.b32 t|p, s, {1 << i}, 0, -1; @p add.s32 s, s, t;" for i in range(5))

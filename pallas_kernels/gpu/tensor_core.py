@@ -1,7 +1,7 @@
-"""BF16 tensor-core products on operands held in each thread's registers.
+"""16-bit tensor-core products on operands held in each thread's registers.
 
 A warp holds 16 rows. Lane `4 * g + c` has rows `g` ("top") and `g + 8` ("bottom"); of every eight columns it has
-`2 * c` and `2 * c + 1`: one BF16 pair of an operand, or two float32 values of a result.
+`2 * c` and `2 * c + 1`: one pair of an operand, or two float32 values of a result.
 """
 
 from collections.abc import Sequence
@@ -16,10 +16,31 @@ from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value, ptx
 
 
-def _rows(m: Machine, pairs: Sequence[Any]) -> np.ndarray:
-    """For twins: one register per eight columns, as float64 `[warps, 8, columns]`."""
-    values = np.stack([lanes.unpack_pair(m.by_warp(pair)) for pair in pairs], 1)
+def _rows(m: Machine, pairs: Sequence[Any], half: bool = False) -> np.ndarray:
+    """For twins: one register per eight columns, of BF16 or else float16, as float64 `[warps, 8, columns]`."""
+    words = np.stack([m.by_warp(pair) for pair in pairs], 1)
+    values = words[..., None].view(np.float16).astype(np.float64) if half else lanes.unpack_pair(words)
     return values.reshape(-1, len(pairs), 8, 8).transpose(0, 2, 1, 3).reshape(len(values), 8, -1)
+
+
+def dot(top: Sequence[Value], bottom: Sequence[Value], right: Sequence[Value], dtype: np.dtype) -> list[list[Value]]:
+    """A warp's `left @ right.T` for eight rows of `right`, held like `top`: the bits of the top and bottom results."""
+    groups, half = len(top), dtype == np.float16
+    kind, sums = "f16" if half else "bf16", "{s0, s1, s2, s3}"
+    asm = "{.reg .b32 s<4>;" + "".join(f"mov.b32 s{i}, 0;" for i in range(4))
+    for step in range(0, groups, 2):
+        left = ", ".join(f"${4 + part * groups + step + i}" for i in (0, 1) for part in (0, 1))
+        columns = ", ".join(f"${4 + 2 * groups + step + i}" for i in (0, 1))
+        asm += f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {sums}, {{{left}}}, {{{columns}}}, {sums};"
+    asm += "".join(f"mov.b32 ${i}, s{i};" for i in range(4)) + "}"
+
+    def twin(m: Machine, *pairs: Any) -> Any:
+        *halves, matrix = (_rows(m, pairs[i : i + groups], half) for i in range(0, 3 * groups, groups))
+        products = [(x @ matrix.mT).astype(np.float32).view(np.int32).reshape(-1, 2) for x in halves]
+        return [x[:, i] for x in products for i in (0, 1)]
+
+    results = ptx(asm, *top, *bottom, *right, outs=[jnp.int32] * 4, twin=twin)
+    return [results[:2], results[2:]]
 
 
 def operand_index(row: Value, column_group: Value, pair: Value, depth: int) -> Value:

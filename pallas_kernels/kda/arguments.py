@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pallas_kernels import checks, layers
+from pallas_kernels import checks, scalars
 from pallas_kernels.gpu.kernel import Buffer
 from pallas_kernels.kda import pools
 from pallas_kernels.kda.config import DIM, MAX_TOKENS
@@ -85,7 +85,7 @@ def check_layer(layer: Any, **records: Any) -> None:
     elif not layered:
         raise ValueError(f"layer must be None unless {' or '.join(records)} has a leading layer axis")
     else:
-        layers.check(layer, min(layered.values()))
+        scalars.check("layer", layer, min(layered.values()))
 
 
 def check_tokens(
@@ -137,12 +137,9 @@ def check_layouts(**arguments: Any) -> None:
         if not isinstance(x, Buffer):
             members = {} if x is None else vars(x)
             check_layouts(**{f"{name}.{key}": y for key, y in members.items() if key not in ("a_log", "beta")})
-        elif not x.aligned:
-            raise ValueError(
-                f"{name} must have a contiguous last axis whose runs start on multiples of 16 bytes, got strides "
-                f"{x.strides} and an address of {x.misalignment} modulo 16"
-            )
-        elif name.endswith("recurrent") and x.strides[-2] != DIM:
+            continue
+        checks.aligned(name, x)
+        if name.endswith("recurrent") and x.strides[-2] != DIM:
             raise ValueError(f"{name} must have contiguous [V, K] matrices, got strides {x.strides}")
-        elif name in ("qkv", "gate") and x.shape[1] > 1 and x.strides[1] >= 2**30:
+        if name in ("qkv", "gate") and x.shape[1] > 1 and x.strides[1] >= 2**30:
             raise ValueError(f"{name} must have a request's tokens under 2 GiB apart, got strides {x.strides}")

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from pallas_kernels import checks, layers, reference
+from pallas_kernels import checks, reference, scalars
 from pallas_kernels.gpu.kernel import Buffer, Launcher
 from pallas_kernels.kda import arguments, commit, config, output, pools, step, tokens
 from pallas_kernels.op import Op
@@ -65,7 +65,7 @@ def _step(
             state=state,
             scratch=scratch,
             requests=requests,
-            layer=layers.operand(layer),
+            layer=scalars.operand(layer),
             out=out,
             config=chosen,
         ),

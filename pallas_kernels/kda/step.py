@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels import layers
+from pallas_kernels import scalars
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
@@ -57,7 +57,7 @@ def kda_step(
     preparer = tokens.Preparer(block, config, inputs, head, part)
 
     def read_layer() -> tuple[Value, Value]:
-        index = layers.read(layer)
+        index = scalars.read(layer)
         layered = [x for x in (state, scratch) if x is not None and pools.has_layers(x)]
         return index, lanes.below(index, layered[0].conv.shape[0]) if layered else True
 

@@ -49,6 +49,8 @@ class Row:
     skew: Value
     end: Value
     vectors: bool = True
+    lowest_is_absent: bool = False
+    """For float32: -inf and NaN mark what must not be chosen."""
 
     @classmethod
     def window(cls, array: Global, row: Value, start: Value, length: Value) -> "Row":
@@ -79,7 +81,7 @@ class Row:
             greater = functools.partial(lanes.greater_float, dtype=self.dtype)
             return lax.cond(
                 self._inside(first),
-                lambda: lanes.largest(to_keys(functools.reduce(greater, words), self.dtype)),
+                lambda: lanes.largest(self._keys([functools.reduce(greater, words)])),
                 lambda: lanes.largest(self._mask(self._keys(words), first, self.end)),
             )
 
@@ -90,7 +92,8 @@ class Row:
         return (first >= self.skew) & (first + 8 <= self.end)
 
     def _keys(self, words: list[Value]) -> Octet:
-        return [key for word in words for key in to_keys(word, self.dtype)]
+        keys = [key for word in words for key in to_keys(word, self.dtype)]
+        return [lanes.pick(key == LOWEST, ABSENT, key) for key in keys] if self.lowest_is_absent else keys
 
     def _mask(self, keys: Octet, first: Value, end: Value) -> Octet:
         offset, count = first - self.skew, lanes.greatest(end - self.skew, 0)

@@ -1,4 +1,4 @@
-"""`layer=`, which picks from a pool's leading axis: its check on the host, and how a kernel reads it."""
+"""Indices that may be a Python int or a scalar on the device: `layer=`, on a pool's leading axis, and `rank=`."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 
 
-def check(layer: Any, count: int) -> None:
-    if isinstance(layer, Buffer):
-        checks.array("layer", layer, checks.INDEX)
-    elif layer is not None:
-        checks.integer("layer", layer, 0, count - 1)
+def check(name: str, index: Any, count: int) -> None:
+    if isinstance(index, Buffer):
+        checks.array(name, index, checks.INDEX)
+    else:
+        checks.integer(name, index, 0, count - 1)
 
 
 def check_pool(name: str, pool: Any, layer: Any, dtypes: list[str], *shape: int | str) -> Buffer:
@@ -21,20 +21,21 @@ def check_pool(name: str, pool: Any, layer: Any, dtypes: list[str], *shape: int 
     if isinstance(pool, Buffer) and pool.ndim == len(shape) + 1 and layer is None:
         raise ValueError(f"{name} has a layer axis, {list(pool.shape)}, so layer must say which one to use")
     pool = checks.array(name, pool, dtypes, *["layers"] * (layer is not None), *shape)
-    check(layer, pool.shape[0])
+    if layer is not None:
+        check("layer", layer, pool.shape[0])
     return pool
 
 
-def operand(layer: Any) -> Any:
-    """All layers share one kernel."""
-    return Size(layer) if isinstance(layer, int) else layer
+def operand(index: Any) -> Any:
+    """All values share one kernel."""
+    return Size(index) if isinstance(index, int) else index
 
 
-def read(layer: Any) -> Value:
-    return layer.integer() if isinstance(layer, Global) else layer
+def read(index: Any) -> Value:
+    return index.integer() if isinstance(index, Global) else index
 
 
-def within(pool: Global, layer: Any) -> tuple[Global, Value]:
+def layer_of(pool: Global, layer: Any) -> tuple[Global, Value]:
     """One layer of a pool, and the size of its first axis: 0 if there is no such layer."""
     if layer is None:
         return pool, pool.shape[0]

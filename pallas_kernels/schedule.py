@@ -11,9 +11,6 @@ from jax.experimental import pallas as pl
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.ptx import Value
 
-_ROW_COST = 2
-"""Starting a row costs about this many chunks, which matters when a batch has many short rows."""
-
 
 def for_each_stretch(
     thread: Value,
@@ -23,15 +20,17 @@ def for_each_stretch(
     length: Callable[[Value], Value],
     chunks: Callable[[Value], Value],
     work: Callable[[Value, Value, Value, Value], None],
+    row_cost: int,
 ) -> None:
     """Calls `work(row, its length, first chunk, end chunk)` for each part of a row that falls to block `index`.
 
-    `length(row)` must tolerate rows past the last; `chunks(length)` is the size of a row.
+    `length(row)` must tolerate rows past the last; `chunks(length)` is the size of a row. Starting a row costs
+    about `row_cost` chunks, at least one, which matters when a batch has many short rows.
     """
     lane = thread & 31
 
     def cost(row: Value, n: Value) -> Value:
-        return lanes.pick(row < rows, chunks(n) + _ROW_COST, 0)
+        return lanes.pick(row < rows, chunks(n) + row_cost, 0)
 
     first_lengths = length(lane)
     mine = lanes.repeat(lane + 32, rows, 32, lambda row, sum_: sum_ + cost(row, length(row)), cost(lane, first_lengths))
@@ -45,7 +44,7 @@ def for_each_stretch(
         base, done, lengths = state
         costs = cost(base + lane, lengths)
         ends = done + lanes.warp_scan(costs)
-        starts = ends - costs + _ROW_COST
+        starts = ends - costs + row_cost
         touched = lanes.warp_count((costs > 0) & (starts < end))
 
         @lanes.for_each(lanes.warp_count(ends <= begin), touched)

@@ -1,0 +1,52 @@
+"""The ranks that share an op, from a `torch.distributed` group or an engine's own all-gather."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import distributed
+
+from pallas_kernels import checks
+from pallas_kernels.ranks import Ranks
+
+
+def _of_process_group(group: distributed.ProcessGroup) -> Ranks:
+    """Tensors travel as bytes, because not every back end knows every dtype."""
+
+    def all_gather(x: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty(group.size(), *x.shape)
+        distributed.all_gather_into_tensor(out.view(torch.uint8).flatten(0, 1), x.contiguous().view(torch.uint8), group)
+        return out
+
+    def all_to_all(x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        distributed.all_to_all_single(out, x, group=group)
+        return out
+
+    return Ranks(group.rank(), group.size(), all_gather, all_to_all)
+
+
+def _of_callable(gather: Callable[[torch.Tensor], torch.Tensor], rank: Any, world: Any) -> Ranks:
+    checks.integer("world", world, 1, 2**16)
+    checks.integer("rank", rank, 0, world - 1)
+
+    def all_gather(x: torch.Tensor) -> torch.Tensor:
+        gathered = gather(x.contiguous())
+        if not isinstance(gathered, torch.Tensor) or gathered.numel() != world * x.numel():
+            raise ValueError(f"group must return the tensors of all {world} ranks, joined along the first axis")
+        return gathered.view(world, *x.shape)
+
+    def all_to_all(x: torch.Tensor) -> torch.Tensor:
+        return all_gather(x)[:, rank].contiguous()
+
+    return Ranks(rank, world, all_gather, all_to_all)
+
+
+def of(group: Any, rank: int | None, world: int | None) -> Ranks | None:
+    if callable(group):
+        return _of_callable(group, rank, world)
+    if rank is not None or world is not None:
+        raise ValueError("rank and world must be None unless group is a callable")
+    if group is not None and not isinstance(group, distributed.ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup or an all-gather function, got {type(group).__name__}")
+    return None if group is None else _of_process_group(group)

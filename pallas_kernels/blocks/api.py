@@ -1,0 +1,126 @@
+"""The block indexer's public JAX functions. Their docstrings are the contracts, for `bridge` and `reference` too."""
+
+from collections.abc import Hashable
+from typing import Literal
+
+import jax
+
+from pallas_kernels import dispatch, ranks
+from pallas_kernels.blocks import op
+from pallas_kernels.blocks import split as splitting
+from pallas_kernels.op import Implementation
+from pallas_kernels.records import Table
+
+
+def select_blocks(
+    q: jax.Array,
+    keys: jax.Array,
+    table: Table,
+    lengths: jax.Array,
+    *,
+    k: int = 16,
+    block_size: int = 128,
+    init_blocks: int = 0,
+    local_blocks: int = 1,
+    score: Literal["max", "lse"] = "max",
+    scale: float | None = None,
+    rows_per_request: int = 1,
+    layer: int | jax.Array | None = None,
+    axis_name: Hashable | None = None,
+    replicas: int = 1,
+    split: bool | None = None,
+    expected_length: int | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The best `k` blocks of each row's visible keys, for each head.
+
+    With `x = scale * log2(e) * (q . key)`, a block scores the largest `x` of its visible keys, or `log2(sum(2 ** x))`.
+    A key whose line, table entry or layer lies outside its array is invisible; a block needs one that is not.
+
+    Args:
+        q: bfloat16, float16, float8_e4m3fn or float8_e5m2 `[rows, heads, 128]`.
+        keys: `[slots, 128]` or `[slots, 1, 128]`, of the dtype of `q`, or FP8 under a 16-bit `q`.
+        table: Maps each row's keys to slots. It covers at most 16,384 blocks.
+        lengths: `[rows]`; the number of visible keys, cut to the capacity. Negative means 0.
+        init_blocks: The first this many blocks score 1e30, unless they are local too.
+        local_blocks: The last this many score 1e29. Both kinds take places among the `k`.
+        scale: The product of the softmax, query and key scales; by default `128 ** -0.5`.
+        rows_per_request: Promises that each run of this many rows has the same keys, which are then read once.
+        layer: The index into a leading layer axis of `keys`, if it has one.
+        axis_name: An axis of the surrounding `shard_map` whose devices have heads of their own in `q`, and all the
+            other arguments in common. They may then share the reading of the keys; the result is the same.
+        replicas: Each run of this many devices has the same heads.
+        split: Whether to share the reading. By default, if that is likely to be faster, judging by shapes alone.
+        expected_length: The mean length which that judgement assumes; by default the capacity, up to 131,072.
+
+    Returns:
+        int32 `[heads, rows, k]` block ids, ascending, then -1.
+    """
+    inputs = dict(q=q, keys=keys, table=table, lengths=lengths, rows_per_request=rows_per_request, layer=layer)
+    rule = dict(block_size=block_size, init_blocks=init_blocks, local_blocks=local_blocks, score=score, scale=scale)
+    sharing = dict(split=split, replicas=replicas, expected_length=expected_length)
+    frontend = dispatch.JaxFrontend(implementation)
+    return splitting.select_blocks(frontend, ranks.along(axis_name), k=k, out=None, **sharing, **inputs, **rule)
+
+
+def block_scores(
+    q: jax.Array,
+    keys: jax.Array,
+    table: Table,
+    lengths: jax.Array,
+    *,
+    block_size: int = 128,
+    init_blocks: int = 0,
+    local_blocks: int = 1,
+    score: Literal["max", "lse"] = "max",
+    scale: float | None = None,
+    rank: int | jax.Array = 0,
+    world: int = 1,
+    replicas: int = 1,
+    skip_up_to: int = 0,
+    rows_per_request: int = 1,
+    layer: int | jax.Array | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The scores that `select_blocks`, whose arguments it takes, ranks: all of them, or one rank's.
+
+    A block with no visible key gets -inf, and no other does: a product that is NaN or -inf counts as the lowest float.
+
+    Args:
+        q: `[rows, heads, 128]`, or every rank's, gathered as `[world, rows, heads, 128]`.
+        rank: Column `j` is block `j * world + rank`.
+        replicas: Of a gathered `q`, only every this many ranks' queries are scored.
+        skip_up_to: A row of at most this many blocks reads no key, and scores 0 where not forced. Pass `k`.
+
+    Returns:
+        float32 `[heads, rows, ceil(blocks / world)]`; for a gathered `q`, behind an axis of `world // replicas`.
+    """
+    inputs = dict(q=q, keys=keys, table=table, lengths=lengths, rows_per_request=rows_per_request, layer=layer)
+    rule = dict(block_size=block_size, init_blocks=init_blocks, local_blocks=local_blocks, score=score, scale=scale)
+    place = dict(rank=rank, world=world, replicas=replicas, skip_up_to=skip_up_to)
+    return dispatch.call(op.BLOCK_SCORES, implementation, **inputs, **rule, **place)
+
+
+def local_best_blocks(
+    scores: jax.Array,
+    lengths: jax.Array,
+    *,
+    k: int = 16,
+    block_size: int = 128,
+    rank: int | jax.Array = 0,
+    world: int = 1,
+    replicas: int = 1,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """One rank's candidates: the best `k` of its `block_scores` that are above -inf. `world * k` is at most 1024.
+
+    Returns int32 `[heads, rows, k, 2]`, a score's bits and a block id, by ascending id and then with id -1. From
+    the scores of a gathered `q` it is `[world, heads, rows, k, 2]`, of which part `i` is to be sent to rank `i`.
+    """
+    place = dict(rank=rank, world=world, replicas=replicas, block_size=block_size)
+    return dispatch.call(op.LOCAL_BEST_BLOCKS, implementation, scores=scores, lengths=lengths, k=k, **place)
+
+
+def merge_best_blocks(candidates: jax.Array, *, implementation: Implementation = None) -> jax.Array:
+    """The result of `select_blocks`, from every rank's candidates for the same heads: `[world, heads, rows, k, 2]`."""
+    return dispatch.call(op.MERGE_BEST_BLOCKS, implementation, candidates=candidates)

@@ -1,0 +1,32 @@
+"""How the block scorer fills the GPU. Measured on an H100; no choice changes a score's bits."""
+
+import dataclasses
+
+from pallas_kernels.blocks import stream
+from pallas_kernels.gpu.kernel import Launcher
+
+THREADS, WARPS = 128, 4
+MAX_QUERIES = 64
+"""Heads times rows that share one read of the keys: as many as fit a warp's registers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    octets: int
+    """Of queries."""
+    drafts: bool
+    """A group has several rows."""
+    stages: int
+    """Chunks that a warp has in flight."""
+    blocks: int
+    prefetch: int
+    """Chunks that a warp asks L2 for while the previous kernel runs."""
+
+    def shared_words(self, itemsize: int) -> dict[str, int]:
+        return {"keys": WARPS * self.stages * stream.stage_words(itemsize)}
+
+
+def choose(launcher: Launcher, heads: int, group_rows: int, groups: int, itemsize: int) -> Config:
+    prefetch = 2 // itemsize if launcher.overlaps and groups <= 32 else 0
+    blocks = 2 * launcher.device.multiprocessors
+    return Config(-(-heads * group_rows // 8), group_rows > 1, 4 // itemsize, blocks, prefetch)

@@ -1,0 +1,89 @@
+"""Streams a shard's keys into one warp's shared memory, a chunk of 32 at a time.
+
+Each lane looks up one key of the chunk, so any table costs about the same. The warp then copies whole keys together.
+"""
+
+import dataclasses
+
+from pallas_kernels import tables
+from pallas_kernels.blocks.shard import DIM, Shard
+from pallas_kernels.gpu import lanes, memory
+from pallas_kernels.gpu.memory import Global, Shared
+from pallas_kernels.gpu.ptx import Value
+
+CHUNK = 32
+
+
+def stage_words(itemsize: int) -> int:
+    return CHUNK * DIM * itemsize // 4
+
+
+def chunks_per_block(block_size: int) -> int:
+    return -(-block_size // CHUNK)
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyStream:
+    lane: Value
+    keys: Global
+    slots: Value
+    """In `keys`."""
+    shard: Shard
+    line: tables.Line
+    length: Value
+    stop: Value
+    """Nothing is read from this column on."""
+
+    @property
+    def _pieces(self) -> int:
+        """Of 16 bytes, in a key."""
+        return DIM * self.keys.dtype.itemsize // 16
+
+    def split(self, chunk: Value) -> tuple[Value, Value]:
+        """A chunk's column, and its first key's place in that block."""
+        each = chunks_per_block(self.shard.block_size)
+        column = lanes.divide(chunk, each)
+        return column, (chunk - column * each) * CHUNK
+
+    def start(self, chunk: Value) -> Value:
+        """The position of a chunk's first key."""
+        column, within = self.split(chunk)
+        return self.shard.block(column) * self.shard.block_size + within
+
+    def fetch(self, chunk: Value) -> Value:
+        """The table entry of this lane's key."""
+        (column, within), position = self.split(chunk), self.start(chunk) + self.lane
+        inside = (column < self.stop) & (within + self.lane < self.shard.block_size)
+        return self.line.fetch(position, inside & (position < self.length))
+
+    def _slot(self, chunk: Value, entry: Value) -> Value:
+        slot = self.line.slot(self.start(chunk) + self.lane, entry)
+        return lanes.pick(lanes.below(slot, self.slots), slot, -1)
+
+    def prefetch(self, chunk: Value, entry: Value) -> None:
+        slot = self._slot(chunk, entry)
+        for offset in range(0, 16 * self._pieces, 128):
+            self.keys.at(slot).prefetch(offset=offset, where=slot >= 0)
+
+    def _word(self, key: Value, piece: Value) -> Value:
+        """Odd keys swap the halves of every 128 bytes, which spares `read` any bank conflict."""
+        return (key * self._pieces + (piece ^ (key & 1) * 4)) * 4
+
+    def copy(self, chunk: Value, entry: Value, stage: Shared, wanted: Value) -> Value:
+        """Starts a chunk's copies as one group, if they are wanted. Returns a bit for each visible key."""
+        slot, pieces = self._slot(chunk, entry), self._pieces
+        key, piece = lanes.divide(self.lane, pieces), self.lane & (pieces - 1)
+        source, target = self.keys.base.advance(piece, 16), stage + self._word(key, piece)
+        copied = lanes.pick(wanted, slot, -1)
+        for first in range(0, CHUNK, 32 // pieces):
+            its = lanes.shuffle(copied, first + key)
+            target.copy_from(first * pieces * 4, source.advance(its, self.keys.strides[0]), 16, where=its >= 0)
+        memory.commit_copies()
+        return lanes.warp_ballot(slot >= 0)
+
+    def read(self, stage: Shared, octet: int) -> list[Value]:
+        """Every fourth piece of this quad's key among eight, as words."""
+        key, quarter = self.lane >> 2, self.lane & 3
+        halves = [stage + self._word(key, quarter + half) for half in (0, 4)]
+        first = 8 * octet * self._pieces * 4
+        return [word for i in range(0, self._pieces * 4, 32) for half in halves for word in half.load(first + i, 4)]

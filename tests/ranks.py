@@ -1,0 +1,87 @@
+"""Runs the ops that span ranks, in a process set up for it: `python tests/ranks.py shard_map|gloo|nccl FAMILY`."""
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+
+import jax
+import numpy as np
+import torch
+from blocks_support import awkward_problem, by_sorting, dealt
+from support import SMALL_GPU, assert_same, tensors
+from torch import distributed
+
+import pallas_kernels as pk
+from pallas_kernels import bridge, dispatch
+
+
+def blocks_under_shard_map():
+    x = awkward_problem()
+    for world, replicas, split, implementation in (
+        (2, 1, True, "pallas"),
+        (4, 1, True, "xla"),
+        (4, 1, False, "pallas"),
+        (8, 2, True, "pallas"),
+    ):
+        options = dict(replicas=replicas, split=split, rows_per_request=4, implementation=implementation)
+        select = jax.shard_map(
+            functools.partial(pk.select_blocks, axis_name="ranks", **options),
+            mesh=jax.sharding.Mesh(jax.devices()[:world], "ranks"),
+            in_specs=(jax.P(None, "ranks"), jax.P(), jax.P(), jax.P()),
+            out_specs=jax.P("ranks"),
+        )
+        q = np.concatenate(dealt(x.q.swapaxes(0, 1), world, replicas)).swapaxes(0, 1)
+        assert_same(jax.jit(select)(*x.replace(q=q)), np.concatenate(dealt(by_sorting(x), world, replicas)))
+
+
+def blocks_under_gloo(rank, world):
+    def gather(x):
+        distributed.all_gather(parts := [torch.empty_like(x) for _ in range(world)], x)
+        return torch.cat(parts)
+
+    x, group = awkward_problem(), distributed.group.WORLD
+    for replicas, options in (
+        (1, dict(group=group)),
+        (2, dict(group=group, implementation="xla")),
+        (2, dict(group=gather, rank=rank, world=world)),
+    ):
+        q = dealt(x.q.swapaxes(0, 1), world, replicas)[rank].swapaxes(0, 1)
+        mine = tensors(list(x.replace(q=q)), "cpu")
+        got = bridge.select_blocks(*mine, replicas=replicas, split=True, rows_per_request=4, **options)
+        assert_same(got, dealt(by_sorting(x), world, replicas)[rank])
+
+
+def blocks_under_nccl():
+    x = awkward_problem()
+    q, *rest = tensors(list(x))
+    q = q.repeat(1, 2, 1)[:, :4]
+    select = lambda: bridge.select_blocks(q, *rest, group=distributed.group.WORLD, split=True)  # noqa: E731
+    select()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = select()
+    for lengths in (x.lengths, x.lengths[::-1].copy(), x.lengths // 3):
+        rest[-1].copy_(tensors(lengths))
+        graph.replay()
+        assert_same(out, by_sorting(x.replace(lengths=lengths)))
+    graph.reset()
+
+
+def run(rank, world, way, family, folder):
+    if way != "shard_map":
+        distributed.init_process_group(way, init_method=f"file://{folder}/store", rank=rank, world_size=world)
+    with contextlib.nullcontext() if way == "nccl" else dispatch.targeting(SMALL_GPU, interpreted=True):
+        globals()[f"{family}_under_{way}"](*[rank, world] * (way == "gloo"))
+    if way != "shard_map":
+        distributed.destroy_process_group()
+    print(family, "agree", flush=True)
+
+
+if __name__ == "__main__":
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    with tempfile.TemporaryDirectory() as store:
+        if sys.argv[1] == "gloo":
+            torch.multiprocessing.spawn(run, (4, *sys.argv[1:], store), nprocs=4)
+        else:
+            run(0, 1, *sys.argv[1:], store)
