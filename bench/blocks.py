@@ -96,8 +96,9 @@ def one_rank(keys: str, context: int, world: int, batch: int) -> Case:
         return dataclasses.replace(x, q=gathered), torch.randint(1, 2**48, (world, world, batch, K), device="cuda")
 
     def ours(inputs: tuple[Layer, Any], **options: Any) -> torch.Tensor:
-        scores = bridge.block_scores(*inputs[0].arguments(), skip_up_to=K, **place, **options)
-        candidates = bridge.local_best_blocks(scores, inputs[0].lengths, **place, **options)
+        x = inputs[0]
+        scores = bridge.block_scores(x.q, x.keys, x.pages, x.lengths, skip_up_to=K, **place, **options)
+        candidates = bridge.local_best_blocks(scores, **place, **options)
         bridge.merge_best_blocks(candidates, **options)
         return candidates[:, 0, :, :, 1]
 

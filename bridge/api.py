@@ -158,14 +158,13 @@ def block_scores(
 
 
 def local_best_blocks(
-    scores: Tensor, lengths: Tensor, *, k: int = 16, block_size: int = 128,
-    rank: int | Tensor = 0, world: int = 1, replicas: int = 1,
+    scores: Tensor, *, k: int = 16, rank: int | Tensor = 0, world: int = 1, replicas: int = 1,
     out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> Tensor:
     """See `pallas_kernels.local_best_blocks`. `out` has exactly the result's shape."""
     return call(
-        blocks.LOCAL_BEST_BLOCKS, implementation, copy, scores=scores, lengths=lengths, k=k, block_size=block_size,
-        rank=rank, world=world, replicas=replicas, out=out,
+        blocks.LOCAL_BEST_BLOCKS, implementation, copy, scores=scores, k=k, rank=rank, world=world, replicas=replicas,
+        out=out,
     )
 
 

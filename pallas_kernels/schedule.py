@@ -33,8 +33,13 @@ def for_each_stretch(
         return lanes.pick(row < rows, chunks(n) + row_cost, 0)
 
     first_lengths = length(lane)
-    mine = lanes.repeat(lane + 32, rows, 32, lambda row, sum_: sum_ + cost(row, length(row)), cost(lane, first_lengths))
-    total = lanes.warp_reduce("add", mine)
+
+    def add_four(first: Value, sum_: Value) -> Value:
+        """Their reads overlap."""
+        lengths = [length(first + 32 * i) for i in range(4)]
+        return sum((cost(first + 32 * i, n) for i, n in enumerate(lengths)), sum_)
+
+    total = lanes.warp_reduce("add", lanes.repeat(lane + 32, rows, 128, add_four, cost(lane, first_lengths)))
     share = lanes.divide(total, blocks)
     extra = total - share * blocks
     begin = index * share + lanes.least(index, extra)

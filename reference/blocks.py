@@ -20,11 +20,6 @@ def _pool(x: jax.Array, score: str) -> jax.Array:
     return top if score == "max" else base + jnp.log2(jnp.exp2(x - base[..., None]).sum(-1))
 
 
-def _block_ids(columns: int, rank: Any, world: int) -> jax.Array:
-    """A rank outside the world has ids that no row reaches."""
-    return jnp.where((rank >= 0) & (rank < world), jnp.arange(columns) * world + rank, 2**20).astype(jnp.int32)
-
-
 def block_scores(
     q: jax.Array,
     keys: jax.Array,
@@ -46,7 +41,9 @@ def block_scores(
     q = jnp.moveaxis(q[::replicas], 1, 0) if q.ndim == 4 else jnp.asarray(q)
     keys, layer = jnp.reshape(keys, (1 if layer is None else len(keys), -1, 128)), 0 if layer is None else layer
     lengths = tables.visible_keys(table, lengths, None)
-    ids = _block_ids(-(-tables.capacity(table) // (block_size * world)), rank, world)
+    lengths = jnp.where((rank >= 0) & (rank < world), lengths, 0)
+    columns = -(-tables.capacity(table) // (block_size * world))
+    ids = (jnp.arange(columns) * world + rank).astype(jnp.int32)
     positions = (ids[:, None] * block_size + jnp.arange(block_size, dtype=jnp.int32)).ravel()
     slots = tables.slots_of(table, jnp.where(positions < lengths[:, None], positions, -1))
     factor = jnp.float32((scale or 128**-0.5) * math.log2(math.e))
@@ -79,21 +76,11 @@ def select_blocks(
     return _best(scores, scores > -jnp.inf, k)
 
 
-def local_best_blocks(
-    scores: jax.Array,
-    lengths: jax.Array,
-    *,
-    k: int = 16,
-    block_size: int = 128,
-    rank: Any = 0,
-    world: int = 1,
-    replicas: int = 1,
-) -> jax.Array:
-    ids = _block_ids(scores.shape[-1], rank, world)
-    lengths = jnp.clip(lengths, 0, len(ids) * world * block_size)
-    columns = _best(scores, (scores > -jnp.inf) & (ids * block_size < lengths[:, None]), k)
+def local_best_blocks(scores: jax.Array, *, k: int = 16, rank: Any = 0, world: int = 1, replicas: int = 1) -> jax.Array:
+    columns = _best(scores, scores > -jnp.inf, k)
+    ids = jnp.where(columns >= 0, columns * world + rank, -1).astype(jnp.int32)
     values = jnp.where(columns >= 0, jnp.take_along_axis(scores, columns, -1), -jnp.inf)
-    pairs = jnp.stack([lax.bitcast_convert_type(values, jnp.int32), jnp.where(columns >= 0, ids[columns], -1)], -1)
+    pairs = jnp.stack([lax.bitcast_convert_type(values, jnp.int32), ids], -1)
     return jnp.repeat(pairs, replicas, 0)
 
 

@@ -53,7 +53,7 @@ def every_rank_in_turn(ops, x, world, replicas=1, k=16, **options):
     for rank in range(world):
         place = dict(rank=ints(rank).reshape(()), world=world, replicas=replicas)
         scores = ops.block_scores(gathered, x.keys, x.table, x.lengths, skip_up_to=k, **place, **options)
-        sent.append(ops.local_best_blocks(scores, x.lengths, k=k, block_size=options.get("block_size", 128), **place))
+        sent.append(ops.local_best_blocks(scores, k=k, **place))
     return [ops.merge_best_blocks(np.stack(sent)[:, rank]) for rank in range(world)]
 
 

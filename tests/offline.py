@@ -91,12 +91,11 @@ CASES = {
     "top_k_widest": top_k("float32", 2, 2**21, 4096),
     "top_k_odd": top_k("float16", 33, 50001, 193),
     "blocks": blocks("bfloat16", 1, 1),
-    "blocks_of_drafts": blocks("float8_e4m3fn", 32, 4, rows_per_request=16, score="lse"),
+    "blocks_of_drafts": blocks("float8_e4m3fn", 24, 4, rows_per_request=12, score="lse"),
     "blocks_of_a_rank": blocks("bfloat16", 32, 1, [8], rank=3, world=8, replicas=2),
     "blocks_local_best": (
         lambda *x: pk.local_best_blocks(*x, rank=3, world=8, replicas=2),
         shaped("float32", 4, 1, 32, 1024),
-        shaped("int32", 32),
     ),
     "blocks_merge": (pk.merge_best_blocks, shaped("int32", 8, 1, 32, 16, 2)),
     "kda_snapshots": kda("verify", "float32", 128, 8),

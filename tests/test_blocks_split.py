@@ -32,14 +32,13 @@ def test_split_equals_unsplit(world, replicas, score, lengths, seed, damage):
         assert_same(every_rank_in_turn(ops, x, world, replicas, **options), want)
 
 
-@given(st.integers(0, 999), st.integers(-1, 4))
+@given(st.integers(0, 999), st.integers(0, 3))
 def test_the_local_choice_and_the_merge_match_their_references(seed, rank):
     rng = np.random.default_rng(seed)
-    scores = rng.choice(np.array([-np.inf, np.nan, -0.0, 0, 1, 2, np.inf], np.float32), (2, 3, 37))
-    arguments, options = (scores, rng.integers(-5, 20000, 3, np.int32)), dict(k=9, rank=np.array(rank), world=4)
-    assert_same(
-        Ops("torch").local_best_blocks(*arguments, **options), REFERENCE.local_best_blocks(*arguments, **options)
-    )
+    scores = rng.choice(np.array([-np.inf, np.nan, -0.0, 0, 1, 2, 1e29, 1e30, np.inf], np.float32), (2, 3, 37))
+    for k in (9, 14, 30):
+        options = dict(k=k, rank=np.array(rank), world=4)
+        assert_same(Ops("torch").local_best_blocks(scores, **options), REFERENCE.local_best_blocks(scores, **options))
     shape = 5, 2, 3, 30
     candidates = np.stack([rng.choice(scores.ravel(), shape).view(np.int32), rng.integers(-300, 60, shape, "i4")], -1)
     assert_same(Ops("torch").merge_best_blocks(candidates), REFERENCE.merge_best_blocks(candidates))

@@ -16,10 +16,12 @@ from pallas_kernels.gpu.devices import H100
 def test_kernels_compile_without_spills_and_launch(names):
     if obstacle := unstable.direct_launch_obstacle():
         pytest.skip(obstacle)
-    log = run_python(ROOT / "tests" / "offline.py", *names, JAX_PLATFORMS="cpu")
+    log = run_python(ROOT / "tests" / "offline.py", *names, JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_SASS="1")
     launched, registers = re.findall(r"launched (\w+)", log), re.findall(r"Used (\d+) registers", log)
     assert len(launched) >= len(names)
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * len(launched)
+    # See `lanes.warp_reduce`.
+    assert "REDUX" in log and not re.findall(r"@!?U?P\d +REDUX.*", log)
     # Four scoring blocks must fit a multiprocessor, or the fixed grid would run in two waves.
     assert all(int(count) <= 128 for name, count in zip(launched, registers, strict=True) if name == "fp4_score")
 

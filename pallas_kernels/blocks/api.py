@@ -103,10 +103,8 @@ def block_scores(
 
 def local_best_blocks(
     scores: jax.Array,
-    lengths: jax.Array,
     *,
     k: int = 16,
-    block_size: int = 128,
     rank: int | jax.Array = 0,
     world: int = 1,
     replicas: int = 1,
@@ -117,8 +115,8 @@ def local_best_blocks(
     Returns int32 `[heads, rows, k, 2]`, a score's bits and a block id, by ascending id and then with id -1. From
     the scores of a gathered `q` it is `[world, heads, rows, k, 2]`, of which part `i` is to be sent to rank `i`.
     """
-    place = dict(rank=rank, world=world, replicas=replicas, block_size=block_size)
-    return dispatch.call(op.LOCAL_BEST_BLOCKS, implementation, scores=scores, lengths=lengths, k=k, **place)
+    place = dict(rank=rank, world=world, replicas=replicas)
+    return dispatch.call(op.LOCAL_BEST_BLOCKS, implementation, scores=scores, k=k, **place)
 
 
 def merge_best_blocks(candidates: jax.Array, *, implementation: Implementation = None) -> jax.Array:

@@ -7,7 +7,7 @@ from pallas_kernels.gpu.kernel import Launcher
 
 THREADS, WARPS = 128, 4
 MAX_QUERIES = 64
-"""Heads times rows that share one read of the keys: as many as fit a warp's registers."""
+"""Heads times rows that share one read of the keys: they fill a warp's registers, and past 48 a few spill."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,4 +29,4 @@ class Config:
 def choose(launcher: Launcher, heads: int, group_rows: int, groups: int, itemsize: int) -> Config:
     prefetch = 2 // itemsize if launcher.overlaps and groups <= 32 else 0
     blocks = 2 * launcher.device.multiprocessors
-    return Config(-(-heads * group_rows // 8), group_rows > 1, 4 // itemsize, blocks, prefetch)
+    return Config(-(-heads * group_rows // 8), group_rows > 1, 2, blocks, prefetch)

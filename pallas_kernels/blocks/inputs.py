@@ -16,10 +16,6 @@ MAX_WORLD = 64
 _WIDE, _NARROW = ["bfloat16", "float16"], ["float8_e4m3fn", "float8_e5m2"]
 
 
-def check_block_size(block_size: Any) -> None:
-    checks.integer("block_size", block_size, 1, 1024)
-
-
 def check_world(rank: Any, world: Any, replicas: Any) -> None:
     checks.integer("world", world, 1, MAX_WORLD)
     scalars.check("rank", rank, world)
@@ -64,7 +60,7 @@ class Inputs:
             raise ValueError(f"keys must have the dtype of q, {q.dtype}, or be FP8 under a 16-bit q; got {pool.dtype}")
         tables.check(self.table, self.rows)
         checks.array("lengths", self.lengths, checks.INDEX, self.rows)
-        check_block_size(self.block_size)
+        checks.integer("block_size", self.block_size, 1, 1024)
         if (blocks := -(-tables.capacity(self.table) // self.block_size)) > MAX_BLOCKS:
             raise ValueError(f"table must cover at most {MAX_BLOCKS} blocks of {self.block_size}, got {blocks}")
         checks.integer("init_blocks", self.init_blocks, 0, MAX_BLOCKS)

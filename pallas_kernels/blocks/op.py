@@ -1,34 +1,27 @@
 """The block indexer and its three local steps: their checks and launches."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from pallas_kernels import checks, reference, scalars
-from pallas_kernels.blocks import choice
-from pallas_kernels.blocks.inputs import Inputs, check_block_size, check_heads, check_world
-from pallas_kernels.blocks.shard import MAX_BLOCKS, Shard
-from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
+from pallas_kernels.blocks import choice, merge
+from pallas_kernels.blocks.inputs import Inputs, check_heads, check_world
+from pallas_kernels.blocks.shard import MAX_BLOCKS
+from pallas_kernels.gpu.kernel import Buffer, Launcher
 from pallas_kernels.op import Op
 from pallas_kernels.topk import config, select
 
 
-def _choose(launcher: Launcher, scores: Buffer, shard: Shard, k: int, out: Buffer, replicas: int = 1) -> Buffer:
-    wants_ids, heads = out.ndim == 3, math.prod(scores.shape[:-2])
-    if rows := out.shape[1] if wants_ids else scores.shape[-2]:
-        chosen = config.choose_whole(launcher.device, rows * heads, scores.shape[-1] + (0 if scores.aligned else 3))
+def _choose(
+    launcher: Launcher, body: Callable[..., None], rows: int, scores: Buffer, out: Buffer, k: int, **rest: Any
+) -> Buffer:
+    heads = math.prod(scores.shape[:-2])
+    chosen = config.choose_whole(launcher.device, rows * heads, scores.shape[-1] + (0 if scores.aligned else 3))
+    if rows:
         launcher.launch(
-            choice.choose_blocks,
-            dict(
-                scores=scores,
-                shard=shard,
-                out=out,
-                heads=heads,
-                local_heads=scores.shape[-3],
-                replicas=replicas,
-                k=k,
-                follows_scorer=wants_ids,
-                config=chosen,
-            ),
+            body,
+            dict(scores=scores, out=out, heads=heads, k=k, config=chosen, **rest),
             writes=[out],
             grid=launcher.blocks(rows) * heads,
             threads=chosen.threads,
@@ -49,7 +42,8 @@ def _launch_select(launcher: Launcher, k: int, out: Buffer | None, **rest: Any) 
     inputs = Inputs(**rest)
     scores = launcher.empty((*inputs.head_axes, inputs.rows, -(-inputs.columns // 4) * 4), "float32")
     inputs.launch(launcher, scores, skip_up_to=k, fill=False)
-    return _choose(launcher, scores, inputs.shard, k, out or launcher.empty((*scores.shape[:2], k), "int32"))
+    out = out or launcher.empty((*scores.shape[:2], k), "int32")
+    return _choose(launcher, choice.choose_blocks, out.shape[1], scores, out, k, shard=inputs.shard)
 
 
 def _check_scores(skip_up_to: Any, out: Any, **rest: Any) -> None:
@@ -71,36 +65,31 @@ def _candidates_shape(scores: Buffer, k: int, world: int) -> tuple[int, ...]:
 
 
 def check_merged(name: str, world: int, k: int) -> None:
-    if not 1 <= world * k <= choice.MAX_MERGED:
+    if not 1 <= world * k <= merge.MAX_CANDIDATES:
         raise ValueError(
-            f"{name} must make from 1 to {choice.MAX_MERGED} candidates over {world} ranks, got {world * k}"
+            f"{name} must make from 1 to {merge.MAX_CANDIDATES} candidates over {world} ranks, got {world * k}"
         )
 
 
-def _check_local(
-    scores: Any, lengths: Any, k: Any, block_size: Any, rank: Any, world: Any, replicas: Any, out: Any
-) -> None:
+def _check_local(scores: Any, k: Any, rank: Any, world: Any, replicas: Any, out: Any) -> None:
     check_world(rank, world, replicas)
     sources = [world // replicas] * (replicas > 1 or (isinstance(scores, Buffer) and scores.ndim == 4))
-    *heads, rows, columns = checks.array("scores", scores, ["float32"], *sources, "heads", "rows", "columns").shape
+    *heads, _, columns = checks.array("scores", scores, ["float32"], *sources, "heads", "rows", "columns").shape
     check_heads("scores", math.prod(heads))
     if not 1 <= columns <= -(-MAX_BLOCKS // world):
         raise ValueError(f"scores must have from 1 to {-(-MAX_BLOCKS // world)} columns, got {columns}")
-    checks.array("lengths", lengths, checks.INDEX, rows)
-    check_block_size(block_size)
     checks.integer("k", k, 1, checks.MAX_K)
     check_merged("k", world, k)
     checks.output("out", out, "int32", *_candidates_shape(scores, k, world), exact=True)
 
 
 def _launch_local(
-    launcher: Launcher, scores: Buffer, lengths: Buffer, k: int, block_size: int, rank: Any, world: int, replicas: int,
-    out: Buffer | None,
-) -> Buffer:  # fmt: skip
+    launcher: Launcher, scores: Buffer, k: int, rank: Any, world: int, replicas: int, out: Buffer | None
+) -> Buffer:
     checks.unit_stride("scores", scores)
-    shard = Shard(lengths, Size(scores.shape[-1] * world * block_size), scalars.operand(rank), world, block_size)
     out = out or launcher.empty(_candidates_shape(scores, k, world), "int32")
-    return _choose(launcher, scores, shard, k, out, replicas)
+    place = dict(rank=scalars.operand(rank), world=world, replicas=replicas, local_heads=scores.shape[-3])
+    return _choose(launcher, choice.choose_candidates, scores.shape[-2], scores, out, k, **place)
 
 
 def _check_merge(candidates: Any, out: Any) -> None:
@@ -113,14 +102,15 @@ def _check_merge(candidates: Any, out: Any) -> None:
 def _launch_merge(launcher: Launcher, candidates: Buffer, out: Buffer | None) -> Buffer:
     world, heads, rows, k, _ = candidates.shape
     out = out or launcher.empty((heads, rows, k), "int32")
+    chosen = merge.Config(world, k)
     if out.shape[1]:
         launcher.launch(
-            choice.merge_blocks,
-            dict(candidates=candidates, out=out, heads=heads, world=world, k=k),
+            merge.merge_blocks,
+            dict(candidates=candidates, out=out, heads=heads, config=chosen),
             writes=[out],
             grid=launcher.blocks(out.shape[1]) * heads,
-            threads=choice.merge_threads(world, k),
-            shared=choice.merge_words(world, k),
+            threads=chosen.threads,
+            shared=chosen.shared_words,
         )
     return out
 

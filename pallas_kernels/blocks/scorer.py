@@ -28,7 +28,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.groups import Group, Groups
 from pallas_kernels.records import Table
 
-_INITIAL, _LOCAL, _ABSENT = (Floats.full(1, x).words[0] for x in (1e30, 1e29, -math.inf))
+INITIAL, LOCAL, UNSEEN = (Floats.full(1, x).words[0] for x in (1e30, 1e29, -math.inf))
 
 
 @jax.tree_util.register_dataclass
@@ -43,11 +43,14 @@ class Rule:
     local_blocks: Any
     skip_up_to: Any
 
+    def reads(self, shard: Shard, length: Value) -> Value:
+        return shard.blocks(length) > self.skip_up_to
+
     def override(self, score: Value, block: Value, blocks: Value) -> Value:
         forced = lanes.pick(blocks <= self.skip_up_to, 0, score)
-        forced = lanes.pick(block < self.init_blocks, _INITIAL, forced)
-        forced = lanes.pick(block >= blocks - self.local_blocks, _LOCAL, forced)
-        return lanes.pick(score == _ABSENT, _ABSENT, forced)
+        forced = lanes.pick(block < self.init_blocks, INITIAL, forced)
+        forced = lanes.pick(block >= blocks - self.local_blocks, LOCAL, forced)
+        return lanes.pick(score == UNSEEN, UNSEEN, forced)
 
 
 def _products(keys: KeyStream, stage: Shared, right: list[list[Value]], dtype: np.dtype) -> list[Floats]:
@@ -68,7 +71,7 @@ def _hide(products: list[Floats], keys: KeyStream, chunk: Value, visible: Value,
     for octet, x in enumerate(products):
         exists = visible & (1 << 8 * octet) != 0
         seen = [exists & (n > 8 * octet) for n in room] or [exists] * len(x)
-        hidden.append(Floats([lanes.pick(where, word, _ABSENT) for where, word in zip(seen, x.words, strict=True)]))
+        hidden.append(Floats([lanes.pick(where, word, UNSEEN) for where, word in zip(seen, x.words, strict=True)]))
     return hidden
 
 
@@ -80,18 +83,22 @@ def _score_columns(
     shard, lane, pool = keys.shard, keys.lane, pooling.POOLS[rule.score]
     each, words = stream.chunks_per_block(shard.block_size), stream.stage_words(keys.keys.dtype.itemsize)
     entries = [keys.fetch(first * each + i) for i in range(config.stages + 1)]
-    wanted = shard.blocks(keys.length) > rule.skip_up_to
     fetched = queries.fetch(group, lane, config.octets, keys.keys.dtype)
     lanes.sync_warp()  # The previous stretch's keys have been read.
-    visible = [keys.copy(first * each + i, entries[i], stages + i * words, wanted) for i in range(config.stages)]
+    visible = [keys.copy(first * each + i, entries[i], stages + i * words) for i in range(config.stages)]
     right = [floats.widen_to_pairs(x, queries.array.dtype, queries.operand_dtype) for x in fetched]
     mine = [8 * octet + 2 * (lane & 3) + i for octet in range(config.octets) for i in (0, 1)]
     lengths = [lanes.shuffle(row_lengths, queries.split(query)[0]) for query in mine * config.drafts]
     empty = jax.tree.map(lanes.i32, pool.empty(len(mine)))
 
     def finish(column: Value, state: pooling.State) -> pooling.State:
+        """Every quad has all the scores, and writes those of one octet."""
         scores = pool.finish(state).words
-        for query, score, n in zip(mine, scores, lengths or [keys.length] * len(mine), strict=True):
+        for i in (0, 1):
+            score, query = scores[i], 2 * lane + i
+            for octet in range(1, config.octets):
+                score = lanes.pick(lane >> 2 == octet, scores[2 * octet + i], score)
+            n = lanes.shuffle(row_lengths, queries.split(query)[0]) if config.drafts else keys.length
             write(column, query, rule.override(score, shard.block(column), shard.blocks(n)))
         return empty
 
@@ -99,10 +106,9 @@ def _score_columns(
         entry, visible, stage, state = carry
         memory.await_copies(config.stages - 1)
         lanes.sync_warp()  # What the other lanes copied has arrived.
-        multiply = lambda: _products(keys, stages + stage, right, queries.operand_dtype)  # noqa: E731
-        products = lax.cond(wanted, multiply, lambda: [Floats([lanes.i32(0)] * len(mine))] * 4)
+        products = _products(keys, stages + stage, right, queries.operand_dtype)
         lanes.sync_warp()  # The stage has been read.
-        bits = keys.copy(chunk + config.stages, entry, stages + stage, wanted)
+        bits = keys.copy(chunk + config.stages, entry, stages + stage)
         entry = keys.fetch(chunk + config.stages + 1)
         scaled = [floats.maximum(x * Floats([rule.factor]), pooling.LOWEST) for x in products]
         state = pool.add(state, _hide(scaled, keys, chunk, visible[0], lengths))
@@ -113,6 +119,25 @@ def _score_columns(
     lanes.repeat(first * each, keys.stop * each, 1, step, (entries[-1], visible, lanes.i32(0), empty))
 
 
+def _mark_columns(
+    rule: Rule, queries: Queries, group: Group, keys: KeyStream, row_lengths: Value,
+    write: Callable[[Value, Value, Value], None],
+) -> None:  # fmt: skip
+    """For rows too short to be scored, a lane to a block finds only whether any key is visible."""
+    shard, columns = keys.shard, keys.shard.columns(keys.length)
+
+    @lanes.for_each(0, columns, 32)
+    def _(first: Value) -> None:
+        column = lanes.least(first + keys.lane, columns - 1)
+        visible = keys.first_visible(shard.block(column))
+
+        @lanes.for_each(0, group.count * queries.heads)
+        def _(query: Value) -> None:
+            n = lanes.shuffle(row_lengths, queries.split(query)[0])
+            score = rule.override(lanes.pick(visible < n, 0, UNSEEN), shard.block(column), shard.blocks(n))
+            write(column, query, score)
+
+
 def _fill_unseen(lane: Value, warp: Value, warps: int, queries: Queries, shard: Shard, scores: Global) -> None:
     @lanes.for_each(warp, shard.rows * queries.heads, warps)
     def _(index: Value) -> None:
@@ -121,7 +146,7 @@ def _fill_unseen(lane: Value, warp: Value, warps: int, queries: Queries, shard: 
 
         @lanes.for_each(shard.columns(shard.length(row)) + lane, out.shape[0], 32)
         def _(column: Value) -> None:
-            out.at(column).store(4, [_ABSENT])
+            out.at(column).store(4, [UNSEEN])
 
 
 def score_blocks(
@@ -151,14 +176,17 @@ def score_blocks(
             line = tables.Line.of(table, groups.leader(group, lane, lengths))
             visit(group, KeyStream(lane, pool, slots, shard, line, length, stop), first, lengths)
 
+        def cost(length: Value) -> Value:
+            return lanes.pick(rule.reads(shard, length), shard.columns(length), 1)
+
         longest = lambda number: groups.longest(number, shard.length)  # noqa: E731
-        schedule.for_each_stretch(lane, index, warps, groups.count(shard.rows), longest, shard.columns, work, 1)
+        schedule.for_each_stretch(lane, index, warps, groups.count(shard.rows), longest, cost, work, 1)
 
     def prefetch(group: Group, keys: KeyStream, first: Value, lengths: Value) -> None:
         """What is read here may be stale, so nothing comes of it but hints to L2."""
         chunks = [first * stream.chunks_per_block(shard.block_size) + i for i in range(config.prefetch)]
 
-        @pl.when(keys.shard.blocks(keys.length) > rule.skip_up_to)
+        @pl.when(rule.reads(keys.shard, keys.length))
         def _() -> None:
             for chunk, entry in zip(chunks, list(map(keys.fetch, chunks)), strict=True):
                 keys.prefetch(chunk, entry)
@@ -167,9 +195,13 @@ def score_blocks(
         def write(column: Value, query: Value, score: Value) -> None:
             row, head = queries.split(query)
             out = queries.of_head(scores, head).at(group.first + row, column)
-            out.store(4, [score], where=(lane < 4) & (row < group.count))
+            out.store(4, [score], where=row < group.count)
 
-        _score_columns(config, rule, queries, group, keys, first, stages, lengths, write)
+        lax.cond(
+            rule.reads(keys.shard, keys.length),
+            lambda: _score_columns(config, rule, queries, group, keys, first, stages, lengths, write),
+            lambda: _mark_columns(rule, queries, group, keys, lengths, write),
+        )
 
     if table.requests is not None:
         table.requests.at(block.thread).prefetch(where=block.thread < shard.rows)

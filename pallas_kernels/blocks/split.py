@@ -6,7 +6,7 @@ The checks and the choice depend only on what all ranks share, and precede the f
 from typing import Any
 
 from pallas_kernels import checks, tables
-from pallas_kernels.blocks import choice, config, op
+from pallas_kernels.blocks import config, merge, op
 from pallas_kernels.blocks.inputs import Inputs, check_heads, check_world
 from pallas_kernels.blocks.shard import DIM
 from pallas_kernels.op import Frontend
@@ -37,7 +37,7 @@ def _splits(ranks: Ranks, split: Any, replicas: Any, expected_length: Any, k: An
     inputs = Inputs(**rest)
     heads = inputs.q.shape[1] * ranks.world // replicas
     if split is None:
-        fits = ranks.world * k <= choice.MAX_MERGED and heads <= config.MAX_QUERIES
+        fits = ranks.world * k <= merge.MAX_CANDIDATES and heads <= config.MAX_QUERIES
         split = fits and _pays(inputs, ranks.world, heads, expected_length)
     checks.flag("split", split)
     if split:
@@ -59,6 +59,5 @@ def select_blocks(
     q, k, out = arguments.pop("q"), arguments.pop("k"), arguments.pop("out")
     place = dict(rank=ranks.rank, world=ranks.world, replicas=replicas, out=None)
     scores = frontend.call(op.BLOCK_SCORES, q=ranks.all_gather(q), skip_up_to=k, **place, **arguments)
-    rows = dict(lengths=arguments["lengths"], block_size=arguments["block_size"])
-    best = frontend.call(op.LOCAL_BEST_BLOCKS, scores=scores, k=k, **rows, **place)
+    best = frontend.call(op.LOCAL_BEST_BLOCKS, scores=scores, k=k, **place)
     return frontend.call(op.MERGE_BEST_BLOCKS, candidates=ranks.all_to_all(best), out=out)

@@ -5,6 +5,8 @@ Each lane looks up one key of the chunk, so any table costs about the same. The 
 
 import dataclasses
 
+from jax import lax
+
 from pallas_kernels import tables
 from pallas_kernels.blocks.shard import DIM, Shard
 from pallas_kernels.gpu import lanes, memory
@@ -60,6 +62,18 @@ class KeyStream:
         slot = self.line.slot(self.start(chunk) + self.lane, entry)
         return lanes.pick(lanes.below(slot, self.slots), slot, -1)
 
+    def first_visible(self, block: Value) -> Value:
+        """The lowest visible position of this lane's own block; the length if it has none."""
+        end = lanes.least((block + 1) * self.shard.block_size, self.length)
+
+        def hidden(position: Value) -> Value:
+            slot = self.line.slot(position, self.line.fetch(position, position < end))
+            return (position < end) & ~lanes.below(slot, self.slots)
+
+        first = block * self.shard.block_size
+        found = lax.while_loop(lambda s: s[1], lambda s: (s[0] + 1, hidden(s[0] + 1)), (first, hidden(first)))[0]
+        return lanes.pick(found < end, found, self.length)
+
     def prefetch(self, chunk: Value, entry: Value) -> None:
         slot = self._slot(chunk, entry)
         for offset in range(0, 16 * self._pieces, 128):
@@ -69,14 +83,13 @@ class KeyStream:
         """Odd keys swap the halves of every 128 bytes, which spares `read` any bank conflict."""
         return (key * self._pieces + (piece ^ (key & 1) * 4)) * 4
 
-    def copy(self, chunk: Value, entry: Value, stage: Shared, wanted: Value) -> Value:
-        """Starts a chunk's copies as one group, if they are wanted. Returns a bit for each visible key."""
+    def copy(self, chunk: Value, entry: Value, stage: Shared) -> Value:
+        """Starts a chunk's copies as one group. Returns a bit for each visible key."""
         slot, pieces = self._slot(chunk, entry), self._pieces
         key, piece = lanes.divide(self.lane, pieces), self.lane & (pieces - 1)
         source, target = self.keys.base.advance(piece, 16), stage + self._word(key, piece)
-        copied = lanes.pick(wanted, slot, -1)
         for first in range(0, CHUNK, 32 // pieces):
-            its = lanes.shuffle(copied, first + key)
+            its = lanes.shuffle(slot, first + key)
             target.copy_from(first * pieces * 4, source.advance(its, self.keys.strides[0]), 16, where=its >= 0)
         memory.commit_copies()
         return lanes.warp_ballot(slot >= 0)

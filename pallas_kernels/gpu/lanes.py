@@ -222,6 +222,7 @@ def shuffle_xor(x: Value, distance: int) -> Value:
 
 
 def warp_reduce(operation: Reduction, x: Value) -> Value:
+    """Keep it out of short branches: ptxas 13.0 may turn one into a predicate, and give this the wrong predicate."""
     name, ufunc = REDUCTIONS[operation]
     asm = f"redux.sync.{name} $0, $1, -1;"
     return int_op(asm, x, twin=lambda m, x: ufunc.reduce(m.by_warp(x), 1).repeat(32), pure=False)

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.topk.keys import ABSENT, Octet
+from pallas_kernels.topk.keys import ABSENT, LOWEST, Octet
 from pallas_kernels.topk.team import Keys, Team
 
 _BIN_BITS = 10
@@ -45,10 +45,12 @@ class KeyFormat:
     """Low bits that are zero in every key."""
     window: int
     """The first histogram spans `2 ** window` keys: eight binades."""
+    ceiling: int | None = None
+    """Keys from here up are a few forced winners, far above the rest. They must not set the first histogram's span."""
 
     @classmethod
-    def of(cls, dtype_name: str) -> "KeyFormat":
-        return cls(0 if dtype_name.endswith("32") else 16, 29 if dtype_name == "float16" else 26)
+    def of(cls, dtype_name: str, ceiling: int | None) -> "KeyFormat":
+        return cls(0 if dtype_name.endswith("32") else 16, 29 if dtype_name == "float16" else 26, ceiling)
 
 
 def prepare(thread: Value, threads: int, memory: Shared) -> None:
@@ -62,25 +64,37 @@ def _clear(thread: Value, threads: int, histogram: Shared) -> None:
         histogram.store(start + 4 * thread, 0, 0, 0, 0, where=thread < _BINS // 4)
 
 
-def _bounds(team: Team, keys: Keys, memory: Shared, key_format: KeyFormat) -> tuple[Value, Value]:
-    """The row's largest key, and how many low bits are zero in all of its keys (BF16 values held as FP32)."""
-    probe_bits = key_format.grain == 0
+def _bounds(team: Team, keys: Keys, memory: Shared, key_format: KeyFormat) -> tuple[Value, Value, Value]:
+    """The row's largest key under the ceiling, how many are not under it, and how many low bits are zero in all."""
+    ceiling = key_format.ceiling
+    reductions: list[lanes.Reduction] = ["max"]
+    if ceiling is not None or key_format.grain == 0:  # BF16 values are often held as FP32.
+        reductions.append("or" if ceiling is None else "add")
 
-    def step(octets: list[Octet], carry: tuple[Value, Value]) -> tuple[Value, Value]:
+    def step(octets: list[Octet], carry: list[Value]) -> list[Value]:
         flat = [key for octet in octets for key in octet]
-        return lanes.largest([carry[0], *flat]), functools.reduce(operator.or_, flat * probe_bits, carry[1])
+        if ceiling is None:
+            return [lanes.largest([carry[0], *flat]), *(functools.reduce(operator.or_, flat, x) for x in carry[1:])]
+        top = lanes.largest([carry[0], *(lanes.pick(key < ceiling, key, ABSENT) for key in flat)])
+        return [top, sum((lanes.pick(key < ceiling, 0, 1) for key in flat), carry[1])]
 
-    def spread() -> list[Value]:
-        top, bits = memory.load(_BOUNDS, 2, rank=team.lane & (team.config.cluster - 1))
-        return [lanes.warp_reduce("max", top), lanes.warp_reduce("or", bits) if probe_bits else bits]
+    def each_block() -> list[Value]:
+        top, other = memory.load(_BOUNDS, 2, rank=team.lane & (team.config.cluster - 1))
+        return [top, lanes.pick(team.lane < team.config.cluster, other, 0)]
 
-    top, bits = keys.fold(step, (lanes.i32(ABSENT), lanes.i32(0)))
-    memory.update("max", _BOUNDS, top)  # The assembler reduces over the warp first.
-    if probe_bits:
-        memory.update("or", _BOUNDS + 1, bits)
+    def this_block() -> list[Value]:
+        top, other = memory.load(_BOUNDS, 2)
+        return [top, other if team.spread is False else lanes.pick(team.lane == 0, other, 0)]
+
+    for i, mine in enumerate(keys.fold(step, [lanes.i32(ABSENT), lanes.i32(0)][: len(reductions)])):
+        memory.update(reductions[i], _BOUNDS + i, mine)  # The assembler reduces over the warp first.
     team.sync()
-    top, bits = team.either(spread, lambda: memory.load(_BOUNDS, 2))
-    return top, lanes.count_bits(~bits & (bits - 1)) if probe_bits else key_format.grain
+    top, other = found = team.either(each_block, this_block)
+    if team.spread is not False:  # Outside the branch: see `lanes.warp_reduce`.
+        top, other = (lanes.warp_reduce(reductions[i], x) if i < len(reductions) else x for i, x in enumerate(found))
+    if "or" in reductions:
+        return top, 0, lanes.count_bits(~other & (other - 1))
+    return top, 0 if ceiling is None else other, key_format.grain
 
 
 def _count(team: Team, keys: Keys, histogram: Shared, high: Value, bins: Value, shift: Value) -> None:
@@ -129,7 +143,10 @@ def _locate(team: Team, histogram: Shared, need: Value) -> list[Value]:
 
 def find(team: Team, keys: Keys, memory: Shared, key_format: KeyFormat, k: int, floor: Value, all_win: Value) -> Cut:
     """The cut of the best `k` keys that are at least `floor`. `all_win` says that there are at most `k` positions."""
-    top, grain = _bounds(team, keys, memory, key_format)
+    top, forced, grain = _bounds(team, keys, memory, key_format)
+    if key_format.ceiling is not None:  # If all of them win, they may as well be just above the rest.
+        top = lanes.pick(forced <= k, lanes.greatest(top + 1, floor), -LOWEST)
+        keys.cap(top)
 
     def narrow(state: tuple[Cut, Value, Value, Value]) -> tuple[Cut, Value, Value, Value]:
         cut, widest, parity = state[:3]

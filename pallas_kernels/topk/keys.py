@@ -51,6 +51,8 @@ class Row:
     vectors: bool = True
     lowest_is_absent: bool = False
     """For float32: -inf and NaN mark what must not be chosen."""
+    ceiling: int | None = None
+    """See `cut.KeyFormat`. Only for rows that are ranked without group maxima."""
 
     @classmethod
     def window(cls, array: Global, row: Value, start: Value, length: Value) -> "Row":

@@ -58,7 +58,7 @@ def select(
     block: Block, config: Config, k: int, scores: Row, maxima: Row | None, finish: Callable[[Picks], None]
 ) -> None:
     """Calls `finish` in each block that took part. `maxima`, unless fused, counts groups from the scores' base."""
-    key_format = cut.KeyFormat.of(scores.dtype.name)
+    key_format = cut.KeyFormat.of(scores.dtype.name, scores.ceiling)
     grouped = bool(config.group) and scores.end > config.direct
     length = lanes.pick(grouped, lanes.divide_up(scores.end, config.group or 1), scores.end)
     alone, stretch = max(config.resident, k + 8), -(-k // config.cluster)

@@ -91,6 +91,15 @@ class Keys:
         octets = [start + self.warp_start + self.team.lane + 32 * i for i in range(self.team.config.octets)]
         return self._load(octets, [octet < self.count for octet in octets])
 
+    def cap(self, limit: Value) -> None:
+        """From now on no key exceeds `limit`."""
+
+        def capped(octets: list[Octet]) -> list[Octet]:
+            return [[lanes.least(key, limit) for key in octet] for octet in octets]
+
+        load = self._load
+        self.resident, self._load = capped(self.resident), lambda octets, wanted: capped(load(octets, wanted))
+
     def fold[T](self, step: Callable[[list[Octet], T], T], carry: T) -> T:
         """Passes each of this thread's chunks through `step`. Warps skip the chunks in which they have nothing."""
         carry = lax.cond(self.warp_start < self.count, lambda: step(self.resident, carry), lambda: carry)
