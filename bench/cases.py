@@ -4,13 +4,17 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from bench import blocks, indexer, inputs, kda
+from bench import blocks, indexer, inputs, kda, prefill, writer
 from bench.task import Case
 
 GROUPS: dict[str, Callable[..., Case]] = {
     "step": indexer.step,
     "fp4": indexer.fp4,
     "ragged": indexer.ragged,
+    "prefill": prefill.one_request,
+    "prefill within 256 MiB": prefill.budgeted,
+    "store": writer.store,
+    "queries": writer.queries,
     "top-k": indexer.top_k,
     "top-k, other rows": indexer.top_k,
     "blocks": blocks.select,
@@ -41,7 +45,13 @@ def all_cases() -> list[Key]:
     cases += grid("step", requests=[7], context=[50001], capacity=[inputs.CAPACITY])
     for heads, (rows, requests) in itertools.product((32, 64), ((1, 1), (4, 4), (4, 1), (32, 32))):
         cases += grid("fp4", heads=[heads], rows=[rows], requests=[requests], context=(4096, 16384, 131072, 200000))
+    for rows, requests, context in ((8, 8, 131072), (48, 8, 131072), (15, 3, 50000)):
+        cases += grid("fp4", heads=[32], rows=[rows], requests=[requests], context=[context])
     cases += grid("ragged", batch=("even", "skewed"))
+    for rows, context in ((4096, 65536), (4096, 4096), (1001, 30011)):
+        cases += grid("prefill", rows=[rows], context=[context])
+    cases += grid("prefill within 256 MiB", rows=(4096, 408), requests=[4], context=[262144])
+    cases += grid("store", ratio=(1, 2), tokens=(1, 32, 700, 8192, 65536)) + grid("queries", rows=(1, 32, 4096))
     cases += grid("top-k", k=(512, 2048), rows=(1, 32, 256), length=(16384, 131072), scores=("normal", "low"))
     other = "top-k, other rows"
     cases += grid(other, k=(512, 2048), rows=(1, 32, 256), length=(16384, 131072), scores=("rising", "equal"))

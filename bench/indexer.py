@@ -59,6 +59,7 @@ def step(requests: int, context: int, capacity: int) -> Case:
 
 def fp4(heads: int, rows: int, requests: int, context: int) -> Case:
     rows_each, listed = rows // requests, min(context, 8 * CANDIDATES)
+    hint: dict[str, Any] = dict(rows_per_request=rows_each)
 
     def make() -> SimpleNamespace:
         x = SimpleNamespace(layer=inputs.layer(heads, [context] * requests, rows_each))
@@ -93,8 +94,8 @@ def fp4(heads: int, rows: int, requests: int, context: int) -> Case:
         return bridge.select_from_candidates(*layer.arguments(), blocks).slots
 
     dense: dict[str, Call] = {
-        "ours": lambda x: bridge.fp4_scores(*x.layer.arguments(), fill=False),
-        "ours, token table": lambda x: bridge.fp4_scores(*x.layer.arguments(tokens=True), fill=False),
+        "ours": lambda x: bridge.fp4_scores(*x.layer.arguments(), fill=False, **hint),
+        "ours, token table": lambda x: bridge.fp4_scores(*x.layer.arguments(tokens=True), fill=False, **hint),
         "sglang": lambda x: peers.scores(x.layer),
     }
     compact: dict[str, Call] = {
@@ -127,7 +128,7 @@ def fp4(heads: int, rows: int, requests: int, context: int) -> Case:
         "dense layer": Task(
             all_keys + picks,
             {
-                "ours": lambda x: bridge.select_dense(*x.layer.arguments()).slots,
+                "ours": lambda x: bridge.select_dense(*x.layer.arguments(), **hint).slots,
                 "sglang, deep_select": lambda x: peers.dense_layer_deep_select(x.layer),
                 "sglang, top-k v2": lambda x: peers.dense_layer_v2(x.layer),
             },
@@ -136,7 +137,7 @@ def fp4(heads: int, rows: int, requests: int, context: int) -> Case:
         "source layer": Task(
             all_keys + picks + rows * CANDIDATES * 4,
             {
-                "ours": lambda x: bridge.select_and_publish(*x.layer.arguments()),
+                "ours": lambda x: bridge.select_and_publish(*x.layer.arguments(), **hint),
                 "sglang": lambda x: peers.source_layer(x.layer),
             },
             check_source,

@@ -14,8 +14,8 @@ def available() -> bool:
 
 
 def can_run(contender: str) -> bool:
-    has_compiler = "CuTe" not in contender or importlib.util.find_spec("cutlass") is not None
-    return has_compiler and (available() or not contender.startswith("sglang"))
+    needs = {"sglang": "sglang", "CuTe": "cutlass", "DeepGEMM": "deep_gemm"}
+    return all(importlib.util.find_spec(package) for word, package in needs.items() if word in contender)
 
 
 def module(name: str) -> Any:

@@ -6,7 +6,10 @@ import statistics
 from typing import Any
 
 type Record = dict[str, Any]
-"""`group`, `params`, `task`, `floor_us`, `us` by contender, and the `host_us` of our call outside a graph."""
+"""`group`, `params`, `task`, `floor_us`, `us` by contender, and the `host_us` of our call outside a graph.
+
+Some have our `tflops`, and our `scratch_mib` by framework.
+"""
 
 type Results = dict[str, Any]
 """`machine` and `records`."""
@@ -41,13 +44,26 @@ def as_json(results: Results) -> str:
     return f'{{"machine": {json.dumps(results["machine"])},\n"records": [\n{records}\n]}}\n'
 
 
+def _extras(record: Record) -> dict[str, Any]:
+    scratch = {f"scratch MiB, {name}": size for name, size in record.get("scratch_mib", {}).items()}
+    return ({"our TFLOP/s": record["tflops"]} if "tflops" in record else {}) | scratch
+
+
 def _table(records: list[Record]) -> list[str]:
     names = sorted({name for record in records for name in record["us"]}, key=lambda x: (not x.startswith("ours"), x))
-    rows = [[*records[0]["params"], "floor", *names, "speed-up"]]
+    rows = [[*records[0]["params"], "floor", *names, *_extras(records[0]), "speed-up"]]
     for record in records:
         times = [f"{record['us'][name]:.1f}" if name in record["us"] else "" for name in names]
         ratio = f"{gain:.2f}x" if (gain := speedup(record)) else ""
-        rows.append([*map(str, record["params"].values()), f"{record['floor_us']:.1f}", *times, ratio])
+        rows.append(
+            [
+                *map(str, record["params"].values()),
+                f"{record['floor_us']:.1f}",
+                *times,
+                *map(str, _extras(record).values()),
+                ratio,
+            ]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * (width - 1) + ":" for width in widths])
     lines = ["| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in rows]
@@ -61,7 +77,9 @@ def as_markdown(results: Results) -> str:
     sections: dict[str, list[Record]] = {}
     for record in results["records"]:
         title = (
-            record["group"] if record["group"].startswith(record["task"]) else f"{record['group']}: {record['task']}"
+            record["group"]
+            if record["group"].startswith(record["task"])
+            else f"{record['group']}: {record['task'].removeprefix(record['group'] + ', ')}"
         )
         sections.setdefault(title, []).append(record)
     lines = [

@@ -50,12 +50,12 @@ def _for_jax(task: Task, input_sets: list[Any]) -> list[Any]:
 
 
 def _chain_length(group: str, name: str, sets: int) -> int:
-    """XLA's sorts take seconds to compile for a step and milliseconds to run, so one such step is enough."""
-    return 1 if group == "step" and not name.startswith("ours") else min(sets, 8)
+    """One call is enough if it takes milliseconds: a prefill, or a step of XLA's sorts, which compile slowly."""
+    return 1 if group.startswith("prefill") or (group == "step" and not name.startswith("ours")) else min(sets, 8)
 
 
 def _set_count(tasks: dict[str, Task]) -> int:
-    return timing.set_count(max(task.least_bytes for task in tasks.values()))
+    return timing.set_count(max(task.floor_us for task in tasks.values()))
 
 
 def _check(group: str, params: str) -> None:
@@ -83,10 +83,16 @@ def _measure(group: str, params: str) -> list[Record]:
         for name in _present(task.jitted):
             arrays = _for_jax(task, input_sets[: _chain_length(group, name, len(input_sets))])
             times[name] = timing.time_jit(chains[name], arrays)
-        floor = round(task.least_bytes / timing.BYTES_PER_US, 2)
+        floor = round(task.floor_us, 2)
         times = {name: round(us, 2) for name, us in times.items()}
         records.append(dict(group=group, params=json.loads(params), task=task_name, floor_us=floor, us=times))
         records[-1]["host_us"] = round(timing.time_on_host(task.graphed["ours"], input_sets[0]))
+        if task.weighed:
+            scratch = {"torch": timing.scratch_in_torch(task.graphed["ours"], input_sets[0])}
+            scratch |= {"jax": timing.scratch_in_jax(chains[name], arrays) for name in task.jitted}
+            records[-1]["scratch_mib"] = {name: round(size / 2**20, 1) for name, size in scratch.items()}
+        if task.flops:
+            records[-1]["tflops"] = round(task.flops / times["ours"] / 1e6)
     del input_sets
     torch.cuda.empty_cache()
     return records

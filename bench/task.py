@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from bench import timing
+
 type Call = Callable[[Any], Any]
 
 
@@ -21,6 +23,13 @@ class Task:
     for_jax: Call = lambda x: x
     updates: bool = False
     """The calls change their input set, so each is checked on a copy."""
+    flops: float = 0
+    weighed: bool = False
+    """Peak scratch memory is recorded too."""
+
+    @property
+    def floor_us(self) -> float:
+        return max(self.least_bytes / timing.BYTES_PER_US, self.flops / timing.FLOPS_PER_US)
 
 
 type Case = tuple[Callable[[], Any], dict[str, Task]]

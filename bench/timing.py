@@ -13,14 +13,15 @@ from pallas_kernels import bridge
 
 BYTES_PER_US = 3.0e6
 """What a device-to-device copy reaches on an H100 SXM; the memory floor is bytes over this."""
-
+FLOPS_PER_US = 989e6
+"""Its rated dense BF16 peak."""
 
 _flush = jax.jit(lambda x: x.sum())
 
 
-def set_count(bytes_per_call: float) -> int:
+def set_count(floor_us: float) -> int:
     """Enough input sets to be many times the size of L2, within reason."""
-    return min(max(math.ceil(6e8 / bytes_per_call), 6), 48)
+    return min(max(math.ceil(200 / floor_us), 6), 48)
 
 
 def time_graph(call: Callable[[Any], Any], input_sets: Sequence[Any], replays: int = 11) -> float:
@@ -90,3 +91,15 @@ def time_on_host(call: Callable[[Any], Any], inputs: Any) -> float:
         return time.perf_counter() - start
 
     return 1e6 * statistics.median(measure() for _ in range(21))
+
+
+def scratch_in_torch(call: Callable[[Any], Any], inputs: Any) -> int:
+    """Peak bytes during a call, beyond those held once it has returned."""
+    torch.cuda.reset_peak_memory_stats()
+    _result = call(inputs)
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def scratch_in_jax(chained: Any, input_sets: list[Any]) -> int:
+    """As XLA plans it for one jitted function."""
+    return int(chained.lower(input_sets).compile().memory_analysis().temp_size_in_bytes)

@@ -11,8 +11,10 @@ from pallas_kernels.bridge.api import (
     kda_commit,
     kda_decode,
     kda_verify,
+    keep_tails,
     local_best_blocks,
     merge_best_blocks,
+    prepare_fp4_queries,
     quantize_fp4,
     select_and_publish,
     select_blocks,
@@ -23,7 +25,19 @@ from pallas_kernels.bridge.api import (
 )
 from pallas_kernels.bridge.dispatch import force_dlpack
 from pallas_kernels.bridge.dlpack import to_jax, to_torch, wrap
-from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights, PageTable, Selection, TokenTable
+from pallas_kernels.indexer.api import scratch_bytes
+from pallas_kernels.records import (
+    KdaRing,
+    KdaSnapshots,
+    KdaState,
+    KdaWeights,
+    PageTable,
+    RmsNorm,
+    Rope,
+    Selection,
+    SlotList,
+    TokenTable,
+)
 
 __all__ = [
     "KdaRing",
@@ -31,7 +45,10 @@ __all__ = [
     "KdaState",
     "KdaWeights",
     "PageTable",
+    "RmsNorm",
+    "Rope",
     "Selection",
+    "SlotList",
     "TokenTable",
     "best_candidates",
     "block_scores",
@@ -41,9 +58,12 @@ __all__ = [
     "kda_commit",
     "kda_decode",
     "kda_verify",
+    "keep_tails",
     "local_best_blocks",
     "merge_best_blocks",
+    "prepare_fp4_queries",
     "quantize_fp4",
+    "scratch_bytes",
     "select_and_publish",
     "select_blocks",
     "select_dense",

@@ -3,6 +3,9 @@
 `out` has the structure of the result. Selections and candidate lists may have surplus rows and columns, which get -1,
 and either member of a `Selection` may be None. `copy` lets a call that goes through DLPack copy an input that it
 cannot share; kernels launched directly never copy.
+
+`group` stands for `axis_name`: a process group, or else, with `rank` and `world`, a function that returns every rank's
+tensor joined along the first axis.
 """
 
 from typing import Any, Literal
@@ -14,10 +17,12 @@ from pallas_kernels.blocks import split as splitting
 from pallas_kernels.bridge import ranks
 from pallas_kernels.bridge.dispatch import TorchFrontend, call
 from pallas_kernels.fp4 import op as fp4
+from pallas_kernels.fp4 import writer_op as writer
 from pallas_kernels.indexer import op as indexer
+from pallas_kernels.indexer import sharding, tails
 from pallas_kernels.kda import op as kda
 from pallas_kernels.op import Implementation
-from pallas_kernels.records import KdaScratch, KdaState, KdaWeights, Selection, Table
+from pallas_kernels.records import KdaScratch, KdaState, KdaWeights, RmsNorm, Rope, Selection, Table
 from pallas_kernels.topk.op import TOP_K
 
 # fmt: off
@@ -39,38 +44,50 @@ def quantize_fp4(
     x: Tensor, *, ties: Literal["even", "zero"] = "even", implementation: Implementation = None, copy: bool = False
 ) -> tuple[Tensor, Tensor]:
     """See `pallas_kernels.quantize_fp4`."""
-    return call(fp4.QUANTIZE_FP4, implementation, copy, x=x, ties=ties, out=None)
+    return call(writer.QUANTIZE_FP4, implementation, copy, x=x, ties=ties, out=None)
 
 
 def dequantize_fp4(
     payload: Tensor, scales: Tensor, *, implementation: Implementation = None, copy: bool = False
 ) -> Tensor:
     """See `pallas_kernels.dequantize_fp4`."""
-    return call(fp4.DEQUANTIZE_FP4, implementation, copy, payload=payload, scales=scales, out=None)
+    return call(writer.DEQUANTIZE_FP4, implementation, copy, payload=payload, scales=scales, out=None)
 
 
 def store_fp4_keys(
     cache: Tensor, keys: Tensor, slots: Tensor, *, ties: Literal["even", "zero"] = "even",
-    skip_slot: int | None = None, layer: int | Tensor | None = None,
-    implementation: Implementation = None, copy: bool = False,
+    rope: Rope | None = None, norm: RmsNorm | None = None, skip_slot: int | None = None, distinct: bool = False,
+    layer: int | Tensor | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> Tensor:
     """See `pallas_kernels.store_fp4_keys`. Updates `cache` in place and returns it."""
     return call(
-        fp4.STORE_FP4_KEYS, implementation, copy, cache=cache, keys=keys, slots=slots, ties=ties, skip_slot=skip_slot,
-        layer=layer, out=None,
+        writer.STORE_FP4_KEYS, implementation, copy, cache=cache, keys=keys, slots=slots, ties=ties, rope=rope,
+        norm=norm, skip_slot=skip_slot, distinct=distinct, layer=layer, out=None,
+    )
+
+
+def prepare_fp4_queries(
+    q: Tensor, weights: Tensor, *, rope: Rope, weight_scale: float,
+    out: tuple[Tensor, Tensor] | None = None, implementation: Implementation = None, copy: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """See `pallas_kernels.prepare_fp4_queries`. `out` has exactly the results' shapes."""
+    return call(
+        writer.PREPARE_FP4_QUERIES, implementation, copy, q=q, weights=weights, rope=rope, weight_scale=weight_scale,
+        out=out,
     )
 
 
 def fp4_scores(
     q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None, *,
-    candidates: Tensor | None = None, fill: bool = True,
-    positions: Tensor | None = None, layer: int | Tensor | None = None,
+    candidates: Tensor | None = None, fill: bool = True, positions: Tensor | None = None,
+    layer: int | Tensor | None = None, rows_per_request: int = 1, row_starts: Tensor | None = None,
     out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> Tensor:
     """See `pallas_kernels.fp4_scores`. `out` has exactly the result's shape, and any row stride."""
     return call(
         fp4.FP4_SCORES, implementation, copy, q=q, weights=weights, cache=cache, table=table, lengths=lengths,
-        candidates=candidates, fill=fill, positions=positions, layer=layer, out=out,
+        candidates=candidates, fill=fill, positions=positions, layer=layer, rows_per_request=rows_per_request,
+        row_starts=row_starts, out=out,
     )
 
 
@@ -88,24 +105,31 @@ def best_candidates(
 def select_dense(
     q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None, *, k: int = 512,
     positions: Tensor | None = None, layer: int | Tensor | None = None,
+    rows_per_request: int = 1, row_starts: Tensor | None = None, memory_budget: int | None = None,
+    group: Any = None, rank: int | None = None, world: int | None = None,
     out: Selection | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> Selection:
     """See `pallas_kernels.select_dense`."""
-    return call(
-        indexer.SELECT_DENSE, implementation, copy, q=q, weights=weights, cache=cache, table=table, lengths=lengths,
-        k=k, positions=positions, layer=layer, out=out,
+    return sharding.select(
+        TorchFrontend(implementation, copy), indexer.SELECT_DENSE, ranks.of(group, rank, world), q=q,
+        weights=weights, cache=cache, table=table, lengths=lengths, k=k, positions=positions, layer=layer,
+        rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget, out=out,
     )
 
 
 def select_and_publish(
     q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None, *, k: int = 512,
     num_candidates: int = 2048, positions: Tensor | None = None, layer: int | Tensor | None = None,
+    rows_per_request: int = 1, row_starts: Tensor | None = None, memory_budget: int | None = None,
+    group: Any = None, rank: int | None = None, world: int | None = None,
     out: tuple[Selection, Tensor] | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> tuple[Selection, Tensor]:
     """See `pallas_kernels.select_and_publish`."""
-    return call(
-        indexer.SELECT_AND_PUBLISH, implementation, copy, q=q, weights=weights, cache=cache, table=table,
-        lengths=lengths, k=k, num_candidates=num_candidates, positions=positions, layer=layer, out=out,
+    return sharding.select(
+        TorchFrontend(implementation, copy), indexer.SELECT_AND_PUBLISH, ranks.of(group, rank, world), q=q,
+        weights=weights, cache=cache, table=table, lengths=lengths, k=k, positions=positions, layer=layer,
+        rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget, out=out,
+        num_candidates=num_candidates,
     )
 
 
@@ -113,12 +137,27 @@ def select_from_candidates(
     q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None,
     candidates: Tensor | None = None, *, k: int = 512, is_sorted: bool = False,
     positions: Tensor | None = None, layer: int | Tensor | None = None,
+    rows_per_request: int = 1, row_starts: Tensor | None = None, memory_budget: int | None = None,
+    group: Any = None, rank: int | None = None, world: int | None = None,
     out: Selection | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> Selection:
     """See `pallas_kernels.select_from_candidates`."""
+    return sharding.select(
+        TorchFrontend(implementation, copy), indexer.SELECT_FROM_CANDIDATES, ranks.of(group, rank, world), q=q,
+        weights=weights, cache=cache, table=table, lengths=lengths, k=k, positions=positions, layer=layer,
+        rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget, out=out,
+        candidates=candidates, is_sorted=is_sorted,
+    )
+
+
+def keep_tails(
+    candidates: Tensor, row_starts: Tensor, tail_starts: Tensor, *, rows: int,
+    out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
+) -> Tensor:
+    """See `pallas_kernels.keep_tails`."""
     return call(
-        indexer.SELECT_FROM_CANDIDATES, implementation, copy, q=q, weights=weights, cache=cache, table=table,
-        lengths=lengths, candidates=candidates, k=k, is_sorted=is_sorted, positions=positions, layer=layer, out=out,
+        tails.KEEP_TAILS, implementation, copy, candidates=candidates, row_starts=row_starts, tail_starts=tail_starts,
+        rows=rows, out=out,
     )
 
 
@@ -130,11 +169,7 @@ def select_blocks(
     replicas: int = 1, split: bool | None = None, expected_length: int | None = None,
     out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> Tensor:
-    """See `pallas_kernels.select_blocks`.
-
-    `group` stands for `axis_name`: a process group, or else, with `rank` and `world`, a function that returns every
-    rank's tensor joined along the first axis. The split form packs a strided `q` in order to send it.
-    """
+    """See `pallas_kernels.select_blocks`. The split form packs a strided `q` in order to send it."""
     return splitting.select_blocks(
         TorchFrontend(implementation, copy), ranks.of(group, rank, world), split, replicas, expected_length, q=q,
         keys=keys, table=table, lengths=lengths, k=k, block_size=block_size, init_blocks=init_blocks,

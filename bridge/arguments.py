@@ -1,5 +1,6 @@
 """Walks an op's arguments, which hold tensors directly, in records or in tuples."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from pallas_kernels import records
 from pallas_kernels.gpu.kernel import Buffer
-from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights, PageTable, Selection, TokenTable
 
-_RECORDS = (PageTable, TokenTable, Selection, KdaWeights, KdaState, KdaSnapshots, KdaRing)
+_RECORDS = frozenset(x for x in vars(records).values() if dataclasses.is_dataclass(x))
 
 
 def describe(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:

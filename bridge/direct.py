@@ -58,6 +58,10 @@ class Recorder(Launcher):
         self.tensors = tensors
         self.allocated: list[Buffer] = []
         self.steps: list[Step] = []
+        self.reserved = 0
+
+    def reserve(self, scratch_bytes: int) -> None:
+        self.reserved = scratch_bytes
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Buffer:
         self.allocated.append(Buffer.dense(shape, dtype, self.tensors + len(self.allocated)))
@@ -84,6 +88,7 @@ class Plan:
             else:
                 self.new.append(self.scratch_bytes)
                 self.scratch_bytes += -(-buffer.span // 256) * 256 or 256
+        self.scratch_bytes = max(self.scratch_bytes, recorder.reserved)
         self.enqueue: Callable[[list[int]], None] = self._interpret
         if not interpreted:
             with _compiling, torch.cuda.device(device):

@@ -77,3 +77,6 @@ class TorchFrontend:
 
     def describe(self, op: Op, given: dict[str, Any], /) -> dict[str, Any]:
         return arguments.as_buffers(given)[0]
+
+    def deliver(self, out: Any, results: Any) -> Any:
+        return fallback.deliver(out, results)

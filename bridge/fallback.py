@@ -11,7 +11,7 @@ from pallas_kernels.bridge import arguments, dlpack
 from pallas_kernels.op import Implementation, Op
 
 
-def _deliver(out: torch.Tensor | None, result: Any) -> torch.Tensor | None:
+def _fill(out: torch.Tensor | None, result: Any) -> torch.Tensor | None:
     if out is not None:
         if out.shape != result.shape:
             out.fill_(-math.inf if out.is_floating_point() else -1)
@@ -19,8 +19,8 @@ def _deliver(out: torch.Tensor | None, result: Any) -> torch.Tensor | None:
     return out
 
 
-def _deliver_all(out: Any, results: Any) -> Any:
-    return results if out is None else jax.tree.map(_deliver, out, results, is_leaf=lambda x: x is None)
+def deliver(out: Any, results: Any) -> Any:
+    return results if out is None else jax.tree.map(_fill, out, results, is_leaf=lambda x: x is None)
 
 
 def _write_back(updated: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -36,8 +36,8 @@ def call(op: Op, implementation: Implementation, copy: bool, given: dict[str, An
         )
         results = jax.tree.map(dlpack.to_torch, dispatch.call(op, implementation, True, **shared))
     if not op.updates:
-        return _deliver_all(given["out"], results)
+        return deliver(given["out"], results)
     updated = given[op.updates]
     if not isinstance(results, tuple):
         return jax.tree.map(_write_back, updated, results)
-    return _deliver_all(given["out"], results[0]), jax.tree.map(_write_back, updated, results[1])
+    return deliver(given["out"], results[0]), jax.tree.map(_write_back, updated, results[1])

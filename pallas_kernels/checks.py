@@ -27,6 +27,11 @@ def optional(name: str, x: Any, dtypes: Sequence[str], *shape: int | str) -> Non
         array(name, x, dtypes, *shape)
 
 
+def record(name: str, x: Any, *kinds: type) -> None:
+    if not isinstance(x, kinds):
+        raise TypeError(f"{name} must be a {' or a '.join(kind.__name__ for kind in kinds)}, got {type(x).__name__}")
+
+
 def integer(name: str, x: Any, low: int, high: int) -> None:
     if isinstance(x, bool) or not isinstance(x, int):
         got = "an array" if isinstance(x, Buffer) else type(x).__name__

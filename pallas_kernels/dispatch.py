@@ -123,3 +123,6 @@ class JaxFrontend:
     def describe(self, op: Op, arguments: dict[str, Any]) -> dict[str, Any]:
         check_kinds(op, arguments)
         return jax.tree.map(lambda x: Buffer.dense(x.shape, x.dtype) if _is_array(x) else _plain(x), arguments)
+
+    def deliver(self, out: None, results: Any) -> Any:
+        return results

@@ -29,6 +29,9 @@ class Frontend(Protocol):
     def describe(self, op: Op, arguments: dict[str, Any], /) -> dict[str, Any]:
         """The arguments with `Buffer`s for arrays."""
 
+    def deliver(self, out: Any, results: Any, /) -> Any:
+        """Copies the results into `out`, if there is one."""
+
 
 def choose(op: Op, implementation: Any, obstacle: str | None) -> Literal["pallas", "xla"]:
     """The implementation to run, given why the kernels cannot (if so). One asked for by name runs or raises."""

@@ -40,7 +40,50 @@ class TokenTable:
     ratio: int = dataclasses.field(default=1, metadata={"static": True})
 
 
-type Table = PageTable | TokenTable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SlotList:
+    """Maps a row's key `j` to `slot = slots[starts[row] + j]`: all requests' slots in one list.
+
+    Attributes:
+        slots: int32 or int64 `[keys]`.
+        starts: int32 or int64 `[rows]`. A key that falls outside the list is invisible.
+        capacity: The most keys that a row sees; by default the whole list. Scratch grows with it.
+        ratio: Tokens per key. Only `positions=` is affected by it.
+    """
+
+    slots: Any
+    starts: Any
+    capacity: Any = dataclasses.field(default=None, metadata={"static": True})
+    ratio: int = dataclasses.field(default=1, metadata={"static": True})
+
+
+type Table = PageTable | TokenTable | SlotList
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Turns the last 64 elements of each vector, as adjacent pairs `(a, b)`, to `(a cos - b sin, a sin + b cos)`.
+
+    Attributes:
+        table: float32 `[positions, 64]` with cosine and sine in turn, or the same as complex64 `[positions, 32]`.
+        positions: int32 or int64; each token's position. One outside the table takes its nearest row.
+        ratio: Tokens per key. A position is first rounded down to a multiple of it.
+    """
+
+    table: Any
+    positions: Any
+    ratio: int = dataclasses.field(default=1, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RmsNorm:
+    """`bf16(weight * (x * rsqrt(mean(x * x) + eps)))` in float32, with a floating-point `weight` of `[128]`."""
+
+    weight: Any
+    eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

@@ -1,13 +1,46 @@
-"""Page and token tables: their checks on the host, and how a kernel reads them."""
+"""Page tables, token tables and slot lists: their checks on the host, and how a kernel reads them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
+
+import jax
 
 from pallas_kernels import checks
 from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.kernel import Size, elementwise
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.records import PageTable, Table, TokenTable
+from pallas_kernels.records import PageTable, SlotList, Table, TokenTable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _PassedSlotList(SlotList):
+    capacity: Any = None
+
+
+def operand(table: Table) -> Table:
+    """The form in which a kernel takes a table."""
+    if isinstance(table, SlotList):
+        table = _PassedSlotList(table.slots, table.starts, Size(capacity(table)), table.ratio)
+    return elementwise(table)
+
+
+def _by_row(table: Table) -> str:
+    """The member that has an element for each row."""
+    if isinstance(table, SlotList):
+        return "starts"
+    return "requests" if table.requests is not None else "pages" if isinstance(table, PageTable) else "slots"
+
+
+def map_rows(table: Table, cut: Callable[[Any], Any]) -> Table:
+    return dataclasses.replace(table, **{_by_row(table): cut(getattr(table, _by_row(table)))})
+
+
+def prefetch_lines(table: Table, thread: Value) -> None:
+    if len((lines := getattr(table, _by_row(table))).shape) == 1:
+        lines.at(thread).prefetch(where=thread < lines.shape[0])
 
 
 def entries(table: Table) -> Any:
@@ -16,19 +49,26 @@ def entries(table: Table) -> Any:
 
 def capacity(table: Table) -> Value:
     """How many keys a line of the table can address."""
+    if isinstance(table, SlotList):
+        return max(table.slots.shape[0], 1) if table.capacity is None else table.capacity
     width = entries(table).shape[1]
     return width * table.page_size if isinstance(table, PageTable) else lanes.divide_up(width, table.ratio)
 
 
 def check(table: Any, rows: int) -> None:
-    if not isinstance(table, PageTable | TokenTable):
-        raise TypeError("table must be a PageTable or a TokenTable; wrap a bare array in one of them")
+    if not isinstance(table, PageTable | TokenTable | SlotList):
+        raise TypeError("table must be a PageTable or a TokenTable or a SlotList; wrap a bare array in one of them")
+    checks.integer("table.ratio", table.ratio, 1, 128)
+    if isinstance(table, SlotList):
+        checks.array("table.slots", table.slots, checks.INDEX, "keys")
+        checks.array("table.starts", table.starts, checks.INDEX, rows)
+        checks.integer("table.capacity (by default the length of table.slots)", capacity(table), 1, checks.MAX_WIDTH)
+        return
     name = "table.pages" if isinstance(table, PageTable) else "table.slots"
     lines = checks.array(name, entries(table), ["int32"], rows if table.requests is None else "lines", "width").shape[0]
     if rows and not lines:
         raise ValueError(f"{name} must have at least one line, got none")
     checks.optional("table.requests", table.requests, checks.INDEX, rows)
-    checks.integer("table.ratio", table.ratio, 1, 128)
     if isinstance(table, PageTable):
         checks.integer("table.page_size", table.page_size, 1, checks.MAX_WIDTH)
     checks.width(name, capacity(table))
@@ -44,6 +84,10 @@ class Line:
 
     @classmethod
     def of(cls, table: Table, row: Value, where: Value = True) -> "Line":
+        if isinstance(table, SlotList):
+            start = table.starts.integer(row, where=where)
+            rest = dataclasses.replace(table.slots, base=table.slots.at(start), shape=(table.slots.shape[0] - start,))
+            return cls(table, rest, start >= 0)
         if table.requests is None:
             return cls(table, entries(table)[row], where)
         line = table.requests.integer(row, where=where)
@@ -52,11 +96,15 @@ class Line:
     def fetch(self, position: Value, where: Value) -> Value:
         """The entry for a position within the capacity; -1 where there is none."""
         table = self.table
+        if isinstance(table, SlotList):
+            return self.entries.integer(position, where=where & self.exists & (position < self.entries.shape[0]))
         column = lanes.divide(position, table.page_size) if isinstance(table, PageTable) else position * table.ratio
         return self.entries.integer(column, where=where if self.exists is True else where & self.exists)
 
     def slot(self, position: Value, entry: Value) -> Value:
         """The slot that `entry` gives the position; -1 if it is negative or would not fit an int32."""
+        if isinstance(self.table, SlotList):
+            return lanes.pick(lanes.below(entry, lanes.INT_MAX), entry, -1)
         if isinstance(self.table, TokenTable):
             return lanes.pick(entry >= 0, lanes.divide(entry, self.table.ratio), -1)
         size = self.table.page_size

@@ -4,10 +4,17 @@ They take the public functions' arguments, less `implementation`, and do not che
 """
 
 from pallas_kernels.reference.blocks import block_scores, local_best_blocks, merge_best_blocks, select_blocks
-from pallas_kernels.reference.fp4 import dequantize_fp4, fp4_scores, quantize_fp4, store_fp4_keys
-from pallas_kernels.reference.indexer import best_candidates, select_and_publish, select_dense, select_from_candidates
+from pallas_kernels.reference.fp4 import dequantize_fp4, fp4_scores
+from pallas_kernels.reference.indexer import (
+    best_candidates,
+    keep_tails,
+    select_and_publish,
+    select_dense,
+    select_from_candidates,
+)
 from pallas_kernels.reference.kda import kda_commit, kda_decode, kda_verify
 from pallas_kernels.reference.topk import top_k
+from pallas_kernels.reference.writer import prepare_fp4_queries, quantize_fp4, store_fp4_keys
 
 __all__ = [
     "best_candidates",
@@ -17,8 +24,10 @@ __all__ = [
     "kda_commit",
     "kda_decode",
     "kda_verify",
+    "keep_tails",
     "local_best_blocks",
     "merge_best_blocks",
+    "prepare_fp4_queries",
     "quantize_fp4",
     "select_and_publish",
     "select_blocks",

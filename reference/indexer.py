@@ -1,5 +1,6 @@
 """The three indexer layers, and the source layer's choice of blocks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -43,6 +44,9 @@ def select_dense(
     k: int = 512,
     positions: jax.Array | None = None,
     layer: Any = None,
+    rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
+    memory_budget: int | None = None,
 ) -> Selection:
     lengths = tables.visible_keys(table, lengths, positions)
     return _select(q, weights, cache, table, fp4.dense_positions(table, lengths), k, layer)[0]
@@ -59,6 +63,9 @@ def select_and_publish(
     num_candidates: int = 2048,
     positions: jax.Array | None = None,
     layer: Any = None,
+    rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
+    memory_budget: int | None = None,
 ) -> tuple[Selection, jax.Array]:
     lengths = tables.visible_keys(table, lengths, positions)
     selection, rank = _select(q, weights, cache, table, fp4.dense_positions(table, lengths), k, layer)
@@ -77,9 +84,36 @@ def select_from_candidates(
     is_sorted: bool = False,
     positions: jax.Array | None = None,
     layer: Any = None,
+    rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
+    memory_budget: int | None = None,
 ) -> Selection:
     assert candidates is not None
     blocks = jnp.sort(candidates)
     blocks = blocks.at[:, 1:].set(jnp.where(blocks[:, 1:] == blocks[:, :-1], -1, blocks[:, 1:]))
     seen = fp4.candidate_positions(blocks, tables.visible_keys(table, lengths, positions))
     return _select(q, weights, cache, table, seen, k, layer)[0]
+
+
+def for_rank(select: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a layer give only one rank's run of the rows, padded with rows that see nothing."""
+
+    def part(rank: Any, world: int, table: Table, lengths: Any, positions: Any, **arguments: Any) -> Any:
+        lengths = tables.visible_keys(table, lengths, positions)
+        if world > 1 and len(lengths):
+            share = -(-len(lengths) // world)
+            rows = rank * share + jnp.arange(share)
+            table, lengths = tables.of_rows(table, rows), jnp.where(rows < len(lengths), lengths[rows], 0)
+            arguments |= {name: arguments[name][rows] for name in ("q", "weights", "candidates") if name in arguments}
+        return select(table=table, lengths=lengths, **arguments)
+
+    return part
+
+
+def keep_tails(candidates: jax.Array, row_starts: jax.Array, tail_starts: jax.Array, *, rows: int) -> jax.Array:
+    row, row_starts, tail_starts = jnp.arange(rows), jnp.maximum(row_starts, 0), jnp.maximum(tail_starts, 0)
+    request = (tail_starts[1:-1] <= row[:, None]).sum(1)
+    source = row_starts[request + 1] - (tail_starts[request + 1] - row)
+    inside = (tail_starts[request] <= row) & (row < tail_starts[request + 1])
+    exists = inside & (row_starts[request] <= source) & (source < len(candidates))
+    return jnp.where(exists[:, None], jnp.asarray(candidates)[source], -1)

@@ -1,12 +1,16 @@
-"""What page and token tables mean."""
+"""What the tables mean."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.records import PageTable, Table
+from pallas_kernels.records import PageTable, SlotList, Table
 
 
 def capacity(table: Table) -> int:
+    if isinstance(table, SlotList):
+        return int(table.capacity or max(len(table.slots), 1))
     if isinstance(table, PageTable):
         return int(table.pages.shape[1] * table.page_size)
     return int(-(-table.slots.shape[1] // table.ratio))
@@ -14,6 +18,11 @@ def capacity(table: Table) -> int:
 
 def slots_of(table: Table, positions: jax.Array) -> jax.Array:
     """The slots of positions `[rows, n]` within the capacity; -1 for a negative position or an unusable entry."""
+    if isinstance(table, SlotList):
+        starts = jnp.asarray(table.starts)[:, None]
+        usable = (positions >= 0) & (starts >= 0) & (positions < len(table.slots) - starts)
+        slots = jnp.append(table.slots, -1)[jnp.where(usable, starts + positions, -1)]
+        return jnp.where((slots >= 0) & (slots < 2**31 - 1), slots, -1).astype(jnp.int32)
     entries = jnp.asarray(table.pages if isinstance(table, PageTable) else table.slots)
     lines = (jnp.arange(len(positions)) if table.requests is None else jnp.asarray(table.requests))[:, None]
     usable = (positions >= 0) & (lines >= 0) & (lines < len(entries))
@@ -24,6 +33,12 @@ def slots_of(table: Table, positions: jax.Array) -> jax.Array:
     else:
         slots = entries[lines, positions * table.ratio] // table.ratio
     return jnp.where(usable & (slots >= 0), slots, -1)
+
+
+def of_rows(table: Table, rows: jax.Array) -> Table:
+    if isinstance(table, SlotList):
+        return dataclasses.replace(table, starts=jnp.asarray(table.starts)[rows])
+    return dataclasses.replace(table, requests=rows if table.requests is None else jnp.asarray(table.requests)[rows])
 
 
 def visible_keys(table: Table, lengths: jax.Array | None, positions: jax.Array | None) -> jax.Array:

@@ -39,6 +39,21 @@ def layer(rows, heads=32, tokens=False, capacity=2**20 + 128):
     return q, weights, shaped("uint8", 5000, 68 * 64), table, shaped("int32", rows)
 
 
+def rows_of_requests(function, rows, requests, heads=32, listed=False, **options):
+    q, weights, cache, table, lengths = layer(rows, heads, capacity=262144)
+    if listed:
+        table = pk.SlotList(shaped("int64", 262144), shaped("int32", rows))
+    lists = [shaped("int32", rows, 2048)] * (function is pk.select_from_candidates)
+    call = lambda starts, *x: function(*x, **options or {"row_starts": starts})  # noqa: E731
+    return call, shaped("int32", requests + 1), q, weights, cache, table, lengths, *lists
+
+
+def store(count, **options):
+    rope, norm = pk.Rope(shaped("float32", 9999, 64), shaped("int64", count), 2), pk.RmsNorm(shaped("bfloat16", 128))
+    arrays = shaped("uint8", 5000, 68 * 64), shaped("bfloat16", count, 128), shaped("int64", count)
+    return lambda rope, norm, *x: pk.store_fp4_keys(*x, rope=rope, norm=norm, **options), rope, norm, *arrays
+
+
 def top_k(dtype, rows, width, k):
     return lambda x, n: pk.top_k(x, k, n), shaped(dtype, rows, width), shaped("int32", rows)
 
@@ -84,6 +99,19 @@ CASES = {
     "dense": (pk.select_dense, *layer(32, tokens=True)),
     "source": (pk.select_and_publish, *layer(1)),
     "consumer": (pk.select_from_candidates, *layer(1), shaped("int32", 1, 2048)),
+    "verify": rows_of_requests(pk.fp4_scores, 48, 8, rows_per_request=6),
+    "verify_64_heads": rows_of_requests(pk.fp4_scores, 48, 8, 64, listed=True),
+    "prefill_source": rows_of_requests(pk.select_and_publish, 2000, 3, listed=True),
+    "prefill_consumer": rows_of_requests(pk.select_from_candidates, 4096, 3),
+    "tails": (lambda *x: pk.keep_tails(*x, rows=256), shaped("int32", 4096, 2048), *[shaped("int32", 3)] * 2),
+    "store_few": store(32),
+    "store_many": store(8192, distinct=True, ties="zero"),
+    "quantize": (pk.quantize_fp4, shaped("float16", 7, 32, 128)),
+    "queries": (
+        lambda q, weights, rope: pk.prepare_fp4_queries(q, weights, rope=rope, weight_scale=1 / 64),
+        *layer(64)[:2],
+        pk.Rope(shaped("complex64", 9999, 32), shaped("int32", 64)),
+    ),
     "best_candidates": (pk.best_candidates, shaped("float32", 4, 131072), shaped("int32", 4)),
     "top_k_one_row": top_k("float32", 1, 131072, 512),
     "top_k_short_rows": top_k("float32", 256, 16384, 2048),
@@ -138,7 +166,9 @@ def compile_and_launch(step, driver):
     assert launch.stream == 0x5150
     assert (launch.grid[0] * launch.grid[1], launch.block[0]) == (kernel.grid * kernel.cluster, kernel.threads)
     assert launch.shared <= H100.shared_bytes
-    print(f"launched {kernel.body.__name__}: {kernel.threads} threads, {launch.shared} bytes shared", flush=True)
+    print(
+        f"launched {kernel.body.__name__}: {kernel.grid} x {kernel.threads} threads, {launch.shared} bytes", flush=True
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs the ops that span ranks, in a process set up for it: `python tests/ranks.py shard_map|gloo|nccl FAMILY`."""
+"""Runs the ops that span ranks, in a process set up for it: `python tests/ranks.py shard_map|gloo|nccl FAMILY...`."""
 
 import contextlib
 import functools
@@ -10,7 +10,8 @@ import jax
 import numpy as np
 import torch
 from blocks_support import awkward_problem, by_sorting, dealt
-from support import SMALL_GPU, assert_same, tensors
+from prefill_support import layers, ragged
+from support import REFERENCE, SMALL_GPU, assert_same, tensors
 from torch import distributed
 
 import pallas_kernels as pk
@@ -68,20 +69,45 @@ def blocks_under_nccl():
     graph.reset()
 
 
-def run(rank, world, way, family, folder):
+def rows_under_shard_map():
+    x, row_starts = ragged([5, 0, 8], [300, 10, 700])
+    want = layers(REFERENCE, x)
+    for world, implementation in ((8, "pallas"), (2, "pallas"), (4, "xla")):
+        options = dict(axis_name="ranks", implementation=implementation, memory_budget=10_000)
+
+        def step(x, row_starts, options=options):
+            return jax.tree.map(lambda y: y[None], layers(pk, x, row_starts=row_starts, **options))
+
+        mesh = jax.sharding.Mesh(jax.devices()[:world], "ranks")
+        got = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("ranks")))(list(x), row_starts)
+        assert_same(got, jax.tree.map(lambda y, world=world: np.stack([y] * world), want))
+
+
+def rows_under_gloo(rank, world):
+    x, row_starts = ragged([2, 0, 3], [300, 10, 700])  # The last rank has no rows.
+    want, mine = layers(REFERENCE, x), tensors(list(x), "cpu")
+    options = dict(group=distributed.group.WORLD, row_starts=torch.tensor(row_starts))
+    assert_same(layers(bridge, mine, **options), want)
+    out = torch.zeros(6, 40, dtype=torch.int32)
+    bridge.select_dense(*mine, k=32, out=pk.Selection(None, out), **options)
+    assert_same(out, np.pad(want[0].slots, ((0, 1), (0, 8)), constant_values=-1))
+
+
+def run(rank, world, folder, way, *families):
     if way != "shard_map":
         distributed.init_process_group(way, init_method=f"file://{folder}/store", rank=rank, world_size=world)
     with contextlib.nullcontext() if way == "nccl" else dispatch.targeting(SMALL_GPU, interpreted=True):
-        globals()[f"{family}_under_{way}"](*[rank, world] * (way == "gloo"))
+        for family in families:
+            globals()[f"{family}_under_{way}"](*[rank, world] * (way == "gloo"))
+            print(f"{family} agree\n", end="", flush=True)
     if way != "shard_map":
         distributed.destroy_process_group()
-    print(family, "agree", flush=True)
 
 
 if __name__ == "__main__":
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     with tempfile.TemporaryDirectory() as store:
         if sys.argv[1] == "gloo":
-            torch.multiprocessing.spawn(run, (4, *sys.argv[1:], store), nprocs=4)
+            torch.multiprocessing.spawn(run, (4, store, *sys.argv[1:]), nprocs=4)
         else:
-            run(0, 1, *sys.argv[1:], store)
+            run(0, 1, store, *sys.argv[1:])

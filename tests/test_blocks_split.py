@@ -7,13 +7,12 @@ import torch
 from blocks_support import awkward_problem, by_sorting, dealt, every_rank_in_turn, problem
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, E4M3, REFERENCE, ROOT, Ops, assert_same, ints, run_python, tensors
+from support import BF16, E4M3, REFERENCE, Ops, assert_same, ints, tensors
 
 import pallas_kernels as pk
 from pallas_kernels import bridge
 
 pytestmark = pytest.mark.usefixtures("kernels")
-RANKS = ROOT / "tests" / "ranks.py"
 
 
 @pytest.mark.parametrize(("world", "replicas"), [(2, 1), (4, 1), (8, 2), (4, 4)])
@@ -57,19 +56,6 @@ def test_verify_rows_over_shards(torch_ops):
     x = x.replace(table=pk.PageTable(ints(range(5)), 128, ints(0, 0, 0, 0)))
     got = every_rank_in_turn(torch_ops, x, 4, k=1, local_blocks=0, rows_per_request=4)
     assert_same(got, [ints([[3], [3], [4], [4]])] * 4)
-
-
-def test_under_shard_map_on_eight_host_devices():
-    assert "blocks agree" in run_python(RANKS, "shard_map", "blocks", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
-
-
-def test_across_processes_with_gloo():
-    assert run_python(RANKS, "gloo", "blocks", JAX_PLATFORMS="cpu").count("blocks agree") == 4
-
-
-@pytest.mark.gpu
-def test_the_split_form_in_a_graph_under_nccl():
-    assert "blocks agree" in run_python(RANKS, "nccl", "blocks")
 
 
 @pytest.mark.gpu

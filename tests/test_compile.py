@@ -17,13 +17,14 @@ def test_kernels_compile_without_spills_and_launch(names):
     if obstacle := unstable.direct_launch_obstacle():
         pytest.skip(obstacle)
     log = run_python(ROOT / "tests" / "offline.py", *names, JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_SASS="1")
-    launched, registers = re.findall(r"launched (\w+)", log), re.findall(r"Used (\d+) registers", log)
+    launched, registers = re.findall(r"launched (\w+): (\d+) x (\d+)", log), re.findall(r"Used (\d+) registers", log)
     assert len(launched) >= len(names)
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * len(launched)
     # See `lanes.warp_reduce`.
     assert "REDUX" in log and not re.findall(r"@!?U?P\d +REDUX.*", log)
-    # Four scoring blocks must fit a multiprocessor, or the fixed grid would run in two waves.
-    assert all(int(count) <= 128 for name, count in zip(launched, registers, strict=True) if name == "fp4_score")
+    for (name, grid, threads), count in zip(launched, registers, strict=True):
+        if "score" in name:  # Their fixed grids must be resident all at once, or they would run in two waves.
+            assert int(grid) // H100.multiprocessors * int(threads) * -(-int(count) // 8) * 8 <= 2**16, name
 
 
 @pytest.mark.parametrize("name", CASES)

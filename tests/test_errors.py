@@ -79,8 +79,8 @@ def test_other_bad_arguments_are_named(ops, name, arguments, message):
 def test_an_implementation_asked_for_by_name_runs_or_raises(framework):
     with pytest.raises(ValueError, match="implementation must be None, 'pallas' or 'xla'"):
         Ops(framework, "triton").top_k(SCORES, 1)
-    with pytest.raises(ValueError, match="quantize_fp4 has no kernel"):
-        Ops(framework).quantize_fp4(X.q)
+    with pytest.raises(ValueError, match="dequantize_fp4 has no kernel"):
+        Ops(framework).dequantize_fp4(zeros(64, dtype=np.uint8), zeros(4, dtype=np.uint8))
     if not ON_GPU:
         with pytest.raises(ValueError, match="implementation='pallas' cannot run: the kernels need"):
             Ops(framework).top_k(SCORES, 1)

@@ -11,10 +11,12 @@ from pallas_kernels import bridge
 GRID = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("implementation", ["pallas", "xla"])
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 @pytest.mark.parametrize(("ties", "suffix"), [("even", "rne"), ("zero", "ties_to_zero")])
-def test_golden(framework, ties, suffix):
-    ops, data = Ops(framework, None), golden("fp4_store")
+def test_golden(framework, implementation, ties, suffix):
+    ops, data = Ops(framework, implementation), golden("fp4_store")
     assert_same(ops.quantize_fp4(data["keys"], ties=ties), (data[f"payload_{suffix}"], data[f"scales_{suffix}"]))
     assert_same(
         ops.store_fp4_keys(data["cache_before"], data["keys"], data["slots"], ties=ties), data[f"cache_{suffix}"]
@@ -56,7 +58,9 @@ def test_a_donated_cache_is_updated_in_place():
     assert cache[1, 6 * 64] == 0x66
 
 
-def test_the_bridge_updates_the_callers_tensor():
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+def test_the_bridge_updates_the_callers_tensor(implementation):
     cache, keys, slots = tensors((np.zeros((4, 64, 1, 68), np.uint8), np.ones((1, 128), BF16), np.int64([70])))
-    assert bridge.store_fp4_keys(cache, keys, slots) is cache
+    assert bridge.store_fp4_keys(cache, keys, slots, implementation=implementation) is cache
     assert cache.view(4, -1)[1, 6 * 64] == 0x66

@@ -1,4 +1,4 @@
-"""The block indexer's public JAX functions. Their docstrings are the contracts, for `bridge` and `reference` too."""
+"""The block indexer's public JAX functions. Docstrings are the contracts, for `bridge` and `reference` too."""
 
 from collections.abc import Hashable
 from typing import Literal

@@ -99,7 +99,9 @@ class Inputs:
         return Shard(self.lengths, Size(tables.capacity(self.table)), rank, self.world, self.block_size)
 
     def groups(self, heads: int) -> groups.Groups:
-        return groups.Groups.of(self.rows_per_request, min(config.MAX_QUERIES // heads, 32))
+        return groups.Groups(
+            groups.even_size(self.rows_per_request, min(config.MAX_QUERIES // heads, 32)), self.rows_per_request
+        )
 
     def launch(self, launcher: Launcher, scores: Buffer, skip_up_to: int, fill: bool) -> None:
         keys, heads = self.pool(), math.prod(self.head_axes)
@@ -116,7 +118,7 @@ class Inputs:
                 queries=Queries(self.q, heads, self.q.shape[-2], self.replicas),
                 keys=keys,
                 layer=scalars.operand(self.layer),
-                table=self.table,
+                table=tables.operand(self.table),
                 shard=self.shard,
                 groups=grouped,
                 rule=scorer.Rule(self.score, *map(Size, (factor, self.init_blocks, self.local_blocks, skip_up_to))),

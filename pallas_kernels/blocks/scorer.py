@@ -171,7 +171,7 @@ def score_blocks(
         pool, slots = scalars.layer_of(keys, layer)
 
         def work(number: Value, length: Value, first: Value, stop: Value) -> None:
-            group = groups[number]
+            group = groups.get(number, shard.rows)
             lengths = shard.length(group.first + lane) if config.drafts else length
             line = tables.Line.of(table, groups.leader(group, lane, lengths))
             visit(group, KeyStream(lane, pool, slots, shard, line, length, stop), first, lengths)
@@ -179,7 +179,7 @@ def score_blocks(
         def cost(length: Value) -> Value:
             return lanes.pick(rule.reads(shard, length), shard.columns(length), 1)
 
-        longest = lambda number: groups.longest(number, shard.length)  # noqa: E731
+        longest = lambda number: groups.longest(groups.get(number, shard.rows), shard.length)  # noqa: E731
         schedule.for_each_stretch(lane, index, warps, groups.count(shard.rows), longest, cost, work, 1)
 
     def prefetch(group: Group, keys: KeyStream, first: Value, lengths: Value) -> None:
@@ -203,8 +203,7 @@ def score_blocks(
             lambda: _mark_columns(rule, queries, group, keys, lengths, write),
         )
 
-    if table.requests is not None:
-        table.requests.at(block.thread).prefetch(where=block.thread < shard.rows)
+    tables.prefetch_lines(table, block.thread)
     if config.prefetch:
         share_out(shard.opened(), prefetch)
     lanes.await_previous_kernel()

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from pallas_kernels import tables
+from pallas_kernels.fp4.window import Window
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.records import Table
@@ -25,6 +26,13 @@ class Context:
     """`lengths` holds token positions."""
     candidates: Any = None
     is_sorted: bool = dataclasses.field(default=False, metadata={"static": True})
+    lists_are_scratch: bool = dataclasses.field(default=False, metadata={"static": True})
+    """`candidates` has only the rows of the current window."""
+
+    def within(self, window: Window) -> "Context":
+        lists = self.candidates if self.lists_are_scratch else self.candidates and window.of_input(self.candidates)
+        table, lengths = tables.map_rows(self.table, window.of_input), window.of_input(self.lengths)
+        return dataclasses.replace(self, table=table, lengths=lengths, candidates=lists)
 
     @property
     def rows(self) -> Value:

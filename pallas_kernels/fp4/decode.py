@@ -71,13 +71,33 @@ def fetch_weights(weights: Global, thread: Value, heads: int) -> list[Value]:
     return [lanes.round_to_pair(*(lax.bitcast_convert_type(x, "float32") for x in pair)) for pair in values]
 
 
-def score_tile(keys: Sequence[Sequence[Value]], query: Shared, weights: Sequence[Value]) -> list[Value]:
-    """The float32 scores, before their last rounding, of the two decoded keys that this thread's quad holds."""
+def weight_words(heads: int) -> int:
+    """Of shared memory for one row: a run for each lane of a quad."""
+    return 4 * (4 if heads <= 32 else 8)
+
+
+def stage_weights(pairs: Sequence[Value], weights: Shared, row: int, thread: Value) -> None:
+    words = weight_words(8 * len(pairs))
+    for i, pair in enumerate(pairs):
+        weights.store(row * words + thread * (words // 4) + i, pair, where=thread < 4)
+
+
+def read_weights(weights: Shared, row: int, thread: Value, heads: int) -> list[Value]:
+    words = weight_words(heads)
+    mine = weights + (thread & 3) * (words // 4)
+    return [pair for i in range(0, words // 4, 4) for pair in mine.load(row * words + i, 4)][: heads // 8]
+
+
+def score_tile(
+    keys: Sequence[Sequence[Value]], queries: Shared, weights: Sequence[Sequence[Value]]
+) -> list[list[Value]]:
+    """For each row's weights, the float32 scores, before their last rounding, of the two keys that this quad holds."""
+    flat, each = [pair for row in weights for pair in row], len(weights[0])
     top, bottom = (
         [
             lanes.multiply_pairs(lanes.round_to_pair(*dots[2 * i : 2 * i + 2], relu=True), weight)
-            for i, weight in enumerate(weights)
+            for i, weight in enumerate(flat)
         ]
-        for dots in tensor_core.dot_sm90(keys[0], keys[1], query, 8 * len(weights))
+        for dots in tensor_core.dot_sm90(keys[0], keys[1], queries, 8 * len(flat))
     )
-    return tensor_core.sum_rows(top, bottom)
+    return [tensor_core.sum_rows(top[i : i + each], bottom[i : i + each]) for i in range(0, len(flat), each)]

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-from pallas_kernels import checks, scalars, tables
-from pallas_kernels.fp4 import scorer, stream
+from pallas_kernels import checks, groups, scalars, tables
+from pallas_kernels.fp4 import config, group_scorer, scorer, stream
 from pallas_kernels.fp4.context import BLOCK, SLOT_BYTES, Context
 from pallas_kernels.fp4.decode import HEAD_DIM
-from pallas_kernels.gpu.kernel import Buffer, Launcher, bucket
-from pallas_kernels.records import Table
+from pallas_kernels.fp4.window import Window
+from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket, elementwise
 
 MAX_HEADS = 64
 
@@ -28,6 +28,17 @@ def check_cache(cache: Any, layer: Any) -> Buffer:
         )
     if not 0 < pages * size <= 2**30:
         raise ValueError(f"cache must hold from 1 to {2**30} slots, got {pages * size}")
+    return cache
+
+
+def check_pages(cache: Buffer, layer: Any) -> Buffer:
+    """`check_cache`, and what the kernels need beyond it."""
+    cache = check_cache(cache, layer)
+    if not cache.aligned:
+        raise ValueError(
+            "cache must have contiguous pages that start on multiples of 16 bytes, got strides "
+            f"{cache.strides} and an address of {cache.misalignment} modulo 16"
+        )
     return cache
 
 
@@ -52,6 +63,8 @@ class Inputs:
     lengths: Any
     positions: Any
     layer: Any
+    rows_per_request: Any
+    row_starts: Any
 
     def check(self) -> int:
         """Returns the number of rows."""
@@ -62,56 +75,79 @@ class Inputs:
         check_cache(self.cache, self.layer)
         tables.check(self.table, rows)
         check_lengths(self.lengths, self.positions, rows)
+        groups.check(rows, self.rows_per_request, self.row_starts)
         return rows
 
     @property
     def rows(self) -> int:
         return int(self.q.shape[0])
 
+    @property
+    def _rows_each(self) -> int:
+        """Of a request; of ragged ones, the mean."""
+        return self.rows_per_request if self.row_starts is None else -(-self.rows // (self.row_starts.shape[0] - 1))
+
+    @property
+    def is_prefill(self) -> bool:
+        """Shapes then change from call to call, and the work is too large for tuning to them to matter."""
+        return self._rows_each > 16 or self.rows > 512
+
+    def check_layout(self) -> None:
+        check_pages(self.cache, self.layer)
+
     def context(self, candidates: Buffer | None = None, is_sorted: bool = False) -> Context:
-        from_positions = self.lengths is None
+        lengths = self.positions if self.lengths is None else self.lengths
         return Context(
-            self.table, self.positions if from_positions else self.lengths, from_positions, candidates, is_sorted
+            tables.operand(self.table), elementwise(lengths), self.lengths is None, elementwise(candidates), is_sorted
         )
+
+    def _groups(self) -> groups.Groups:
+        most = config.most_rows(self.q.shape[1])
+        if self.row_starts is not None:  # Some requests have more rows than the mean.
+            size = min(2 * self._rows_each - 1, most)
+            return groups.Groups(size, None, elementwise(self.row_starts))
+        if self.rows_per_request > 16:
+            return groups.Groups(most, Size(self.rows_per_request))
+        return groups.Groups(groups.even_size(self.rows_per_request, most), self.rows_per_request)
 
     def score(
-        self, launcher: Launcher, context: Context, scores: Buffer, maxima: Buffer | None = None, fill: bool = False
+        self,
+        launcher: Launcher,
+        context: Context,
+        scores: Buffer,
+        maxima: Buffer | None = None,
+        *,
+        fill: bool = False,
+        window: Window | None = None,
     ) -> None:
-        cache = check_cache(self.cache, self.layer)
-        if not cache.aligned:
-            raise ValueError(
-                "cache must have contiguous pages that start on multiples of 16 bytes, got strides "
-                f"{cache.strides} and an address of {cache.misalignment} modulo 16"
-            )
+        cache = check_pages(self.cache, self.layer)
         if not self.rows:
             return
-        config = choose_config(launcher, self.q.shape[1], self.table, bucket(self.rows), bucket(scores.shape[1]))
-        launcher.launch(
-            scorer.fp4_score,
-            dict(
-                q=self.q,
-                weights=self.weights,
-                cache=cache,
-                layer=scalars.operand(self.layer),
-                context=context,
-                scores=scores,
-                maxima=maxima,
-                page_size=cache.shape[-1] // SLOT_BYTES,
-                fill=fill,
-                config=config,
-            ),
-            writes=[scores, maxima],
-            grid=config.blocks,
-            threads=scorer.THREADS,
-            shared=config.shared_words,
+        heads, grouped = self.q.shape[1], self._groups()
+        operands = dict(
+            q=self.q,
+            weights=elementwise(self.weights),
+            cache=cache,
+            layer=scalars.operand(self.layer),
+            context=context,
+            window=window,
+            scores=scores,
+            maxima=maxima,
+            page_size=cache.shape[-1] // SLOT_BYTES,
+            fill=fill,
         )
-
-
-def choose_config(launcher: Launcher, heads: int, table: Table, rows: int, columns: int) -> scorer.Config:
-    """Little work is cut finer, so that it still reaches every multiprocessor. Measured on an H100."""
-    # Unless launches overlap, starting the last two blocks of each multiprocessor costs a small job more than it gains.
-    blocks = (4 if launcher.overlaps or rows * columns > 2**18 else 2) * launcher.device.multiprocessors
-    tiles = 1 if rows * columns <= 64 * blocks else 2 if rows * columns <= 512 * blocks else 4
-    if heads > 32 and not stream.has_runs(table):  # An entry for each of eight keys would pass 128 registers.
-        tiles = min(tiles, 2)
-    return scorer.Config(heads, tiles, 2, blocks, prefetch=launcher.overlaps and rows <= 8)
+        body: Any = scorer.fp4_score
+        if context.candidates is None and grouped.size > 1:
+            body, chosen = group_scorer.fp4_score_groups, config.for_groups(launcher, heads, grouped.size)
+            operands["groups"] = grouped
+        else:
+            work = (checks.MAX_WIDTH,) * 2 if self.is_prefill else (bucket(scores.shape[0]), bucket(scores.shape[1]))
+            chosen = config.for_rows(launcher, heads, self.table, *work)
+        launcher.launch(
+            body,
+            operands | {"config": chosen},
+            updates=[x for x in (scores, maxima) if x],
+            grid=chosen.blocks,
+            threads=stream.THREADS,
+            shared=chosen.shared_words,
+        )

@@ -5,6 +5,7 @@ so only its warp need wait for them. Table entries are read a chunk ahead of the
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pallas_kernels import scalars, tables
@@ -57,14 +58,8 @@ class KeyStream:
         self, thread: Value, tiles: int, pool: Pool, context: Context, row: Value, length: Value, stop: Value
     ) -> None:
         """Nothing is read from chunk `stop` on."""
-        self.thread, self.tiles, self.pool, self.context, self.row, self.length = (
-            thread,
-            tiles,
-            pool,
-            context,
-            row,
-            length,
-        )
+        self.thread, self.tiles, self.pool, self.context = thread, tiles, pool, context
+        self.row, self.length, self.stop = row, length, stop
         self.line = tables.Line.of(context.table, row)
         self.end = lanes.least(stop * (64 * tiles), context.columns(length))
         self.run = 2 * tiles if has_runs(context.table) else 1  # Keys that one table entry locates.
@@ -82,6 +77,41 @@ class KeyStream:
         position = lanes.pick(listed, block * BLOCK + (self.column(0) & (BLOCK - 1)), self.length)
         keys = [position + i for i in range(0, 2 * self.tiles, self.run)]
         return Cursor(position, [self.line.fetch(key, key < self.length) for key in keys], following)
+
+    def begin(self, first: Value) -> Cursor:
+        return self.cursor(self.block(first), self.block(first + 1))
+
+    def pipeline(
+        self,
+        first: Value,
+        cursor: Cursor,
+        stages: Shared,
+        count: int,
+        prepare: Callable[[], None],
+        consume: Callable[[Value, Shared, Value], None],
+    ) -> None:
+        """Calls `consume(chunk, its stage, visibility bits)` for each chunk, through `count` stages.
+
+        `prepare` runs between two block barriers, while the first chunks are on their way.
+        """
+        words, ahead, visible = stage_words(self.tiles), count - 1, []
+        lanes.sync_block()  # Every warp has finished with the previous stretch.
+        for i in range(ahead):
+            cursor, bits = self.copy(first + i, cursor, stages + i * words)
+            visible.append(bits)
+        prepare()
+        lanes.sync_block()
+
+        def step(chunk: Value, state: tuple[Any, ...]) -> tuple[Any, ...]:
+            cursor, visible, current, free = state
+            lanes.sync_warp()  # The free stage's scales have been read.
+            cursor, bits = self.copy(chunk + ahead, cursor, stages + free)
+            memory.await_copies(ahead)
+            lanes.sync_warp()  # The scales that other lanes copied have arrived.
+            consume(chunk, stages + current, visible[0])
+            return cursor, [*visible[1:], bits], lanes.pick(current == ahead * words, 0, current + words), current
+
+        lanes.repeat(first, self.stop, 1, step, (cursor, visible, lanes.i32(0), lanes.i32(ahead * words)))
 
     def copy(self, chunk: Value, cursor: Cursor, stage: Shared) -> tuple[Cursor, Value]:
         """Starts a chunk's copies as one group. Returns the next cursor, and a bit for each visible key of the quad."""

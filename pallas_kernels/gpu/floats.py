@@ -94,6 +94,33 @@ def minimum(a: Floats, b: Operand) -> Floats:
     return _apply("min.f32", np.fmin, a, b)
 
 
+def saturate(x: Floats, limit: float) -> Floats:
+    """Cuts to `[0, limit]`; NaN becomes 0."""
+    return minimum(maximum(x, 0.0), limit)
+
+
+def add_upward(a: Floats, b: Floats) -> Floats:
+    """The sum, rounded toward +inf."""
+
+    def twin(a: Any, b: Any) -> Any:
+        nearest = (a + b).astype(np.float32)
+        return np.where(nearest - b < a, np.nextafter(nearest, np.float32(np.inf)), nearest)
+
+    return _apply("add.rp.f32", twin, a, b)
+
+
+def widen(words: list[Value], dtype: np.dtype) -> Floats:
+    """Words of float32, or pairs of a 16-bit type."""
+    if dtype.name != "float16":
+        return Floats(words) if dtype.name == "float32" else Floats.unpack(words)
+
+    def twin(_: Machine, pair: Any) -> Any:
+        return list(pair[:, None].view(np.float16).astype(np.float32).view(np.int32).T)
+
+    asm = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}"
+    return Floats([x for pair in words for x in ptx(asm, pair, outs=[jnp.int32] * 2, twin=twin, pure=True)])
+
+
 def widen_to_pairs(words: list[Value], source: np.dtype, target: np.dtype) -> list[Value]:
     """FP8 values as pairs of a 16-bit type, exactly. Words of that type already are returned as they are."""
     if source == target:

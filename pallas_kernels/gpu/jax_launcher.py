@@ -1,7 +1,7 @@
 """Launches kernels by tracing them into the surrounding JAX function."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax import lax
 from pallas_kernels.gpu import unstable
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.interpreter import interpret
-from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher
+from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher, Size
 from pallas_kernels.gpu.machine import Region
 
 
@@ -38,7 +38,7 @@ class JaxLauncher(Launcher):
         return Buffer.dense(shape, dtype)
 
     def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+        types = [jax.ShapeDtypeStruct((x if x.handle is None else x.handle).shape, x.dtype) for x in outputs]
         arrays, updated = ([x.handle for x in some] for some in (inputs, outputs[: kernel.count("update")]))
         fresh = types[len(updated) :]
         if self.interpreted:
@@ -53,6 +53,22 @@ class JaxLauncher(Launcher):
         for buffer, x in zip(outputs, results, strict=True):
             missing = tuple(varying - jax.typeof(x).manual_axis_type.varying)
             buffer.handle = lax.pcast(x, missing, to="varying") if missing else x
+
+    def for_each(self, values: range, changed: Sequence[Buffer], body: Callable[[Size | Buffer], None]) -> None:
+        """The first turn creates the buffers. The others are one loop, so that compile time does not follow them."""
+
+        def adopt(arrays: list[jax.Array]) -> None:
+            for buffer, array in zip(changed, arrays, strict=True):
+                buffer.handle = array
+
+        def turn(_: jax.Array, state: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
+            adopt(state[1])
+            body(Buffer.dense((), "int32", state[0]))
+            return state[0] + values.step, [x.handle for x in changed]
+
+        body(Size(values[0]))
+        if len(values) > 1:
+            adopt(lax.fori_loop(1, len(values), turn, (jnp.int32(values[1]), [x.handle for x in changed]))[1])
 
     def result(self, buffer: Buffer) -> jax.Array:
         """The buffer's array. An empty one needed no kernel."""

@@ -181,11 +181,19 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def empty(self, shape: Sequence[int], dtype: Any) -> Buffer:
-        """Uninitialised memory, for exactly one kernel to write."""
+        """Uninitialised memory."""
 
     @abc.abstractmethod
     def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
         """The outputs begin with those that are updated."""
+
+    def reserve(self, scratch_bytes: int) -> None:  # noqa: B027 - XLA plans its own memory
+        """Asks for at least this much scratch, so that calls of different sizes can reuse one allocation."""
+
+    def for_each(self, values: range, changed: Sequence[Buffer], body: Callable[[Size | Buffer], None]) -> None:
+        """Repeats the launches of `body(value as an operand)`, which update only the buffers in `changed`."""
+        for value in values:
+            body(Size(value))
 
     def blocks(self, n: int) -> int:
         """A grid of at least `n`, which depends on `n` only loosely if sizes are passed."""
@@ -196,7 +204,7 @@ class Launcher(abc.ABC):
         body: Callable[..., None],
         operands: Mapping[str, Any],
         *,
-        writes: Iterable[Buffer | None],
+        writes: Iterable[Buffer | None] = (),
         updates: Sequence[Buffer] = (),
         grid: int,
         threads: int,
@@ -205,9 +213,9 @@ class Launcher(abc.ABC):
     ) -> None:
         """Calls `body(block, **operands)` in `grid` clusters of blocks. `shared` gives sizes in words.
 
-        The buffers in `writes` start undefined; those in `updates` keep whatever the kernel leaves alone.
+        The buffers in `writes` start undefined; those in `updates` keep whatever earlier kernels put there.
         """
-        accesses = dict.fromkeys(writes, "write") | dict.fromkeys(updates, "update")
+        accesses = dict.fromkeys(writes, "write") | {x: "write" if x.handle is None else "update" for x in updates}
         buffers: dict[str, list[Buffer]] = {access: [] for access in _ACCESSES}
         sizes: list[int] = []
 
@@ -235,3 +243,8 @@ class Launcher(abc.ABC):
 def bucket(n: int) -> int:
     """The next power of two: what a count is rounded to before it may shape a kernel."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def elementwise[T](arrays: T) -> T:
+    """For arrays that a kernel reads an element at a time, whose alignment must not call for another kernel."""
+    return jax.tree.map(lambda x: dataclasses.replace(x, misalignment=4) if isinstance(x, Buffer) else x, arrays)

@@ -172,6 +172,15 @@ class Shared:
 
         ptx(f"@$1 red.shared.{name} [$0], $2;", (self + index).address, where, word, twin=twin)
 
+    def exchange(self, word: Value, *, where: Value) -> Value:
+        """Atomically replaces the first word, and returns what it was; -1 unless `where`."""
+
+        def twin(m: Machine, address: Any, where: Any, word: Any) -> Any:
+            return m.shared.exchange(m.active & where, address, word)
+
+        asm = "{.reg .b32 v; mov.b32 v, -1; @$2 atom.shared.exch.b32 v, [$1], $3; mov.b32 $0, v;}"
+        return ptx(asm, self.address, where, word, outs=[jnp.int32], twin=twin)[0]
+
 
 def commit_copies() -> None:
     """Makes a group of the copies that this thread has started since the last one."""

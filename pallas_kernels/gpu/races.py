@@ -80,6 +80,13 @@ class SharedMemory:
         else:
             self.data[at] = word[thread]
 
+    def exchange(self, active: np.ndarray, address: np.ndarray, word: np.ndarray) -> np.ndarray:
+        self.write(active, address, np.zeros_like(word), np.add)
+        result = np.full(len(active), -1, np.int32)
+        for thread, at in zip(*self._locate(active, address), strict=True):
+            result[thread], self.data[at] = self.data[at], word[thread]
+        return result
+
     def check_exit(self) -> None:
         if self.cluster > 1:
             scope, owner = self.scopes[-1], np.arange(len(self.data)) // self.words

@@ -1,9 +1,15 @@
 """The kernels that follow the scorer in a layer: choosing positions and publishing blocks."""
 
+import dataclasses
+from typing import Any
+
+import jax
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels import tables
 from pallas_kernels.fp4.context import BLOCK, Context
+from pallas_kernels.fp4.window import Window
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global
@@ -26,20 +32,32 @@ def _publish(block: Block, config: Config, row: Value, length: Value, best: Glob
 
 
 def select_positions(
-    block: Block,
-    *,
-    context: Context,
-    scores: Global,
-    block_maxima: Global | None,
-    out: Selection,
-    k: int,
-    config: Config,
-    published: Global | None,
-    num_candidates: int,
-    publish_config: Config | None,
+    block: Block, *, context: Context, window: Window | None, out: Selection, published: Global | None, **rest: Any
 ) -> None:
     """A cluster per row selects positions; a source layer has a second one beside it, for the row's blocks."""
     row = block.index if published is None else block.index >> 1
+    if window is None:
+        _select_row(block, row, context, out, published, **rest)
+        return
+    window = window.opened()
+    context, (out, published) = context.within(window), jax.tree.map(window.of_output, (out, published))
+    rows = lanes.largest([x.shape[0] for x in jax.tree.leaves((out, published))])
+    pl.when(row < rows)(lambda: _select_row(block, row, context, out, published, **rest))
+
+
+def _select_row(
+    block: Block,
+    row: Value,
+    context: Context,
+    out: Selection,
+    published: Global | None,
+    *,
+    scores: Global,
+    block_maxima: Global | None,
+    k: int,
+    num_candidates: int,
+    config: Config,
+) -> None:
     select.prepare(block, config)
     # The scorer admits this kernel only after its own wait, so everything but its output is ready.
     length = context.length(row)
@@ -60,9 +78,10 @@ def select_positions(
         outputs = [out.positions, out.slots]
         select.select(block, config, k, keys, groups, lambda picks: select.write(picks, k, row, outputs, words))
 
-    if published is None or block_maxima is None or publish_config is None:
+    if published is None or block_maxima is None:
         choose()
     else:
+        publish_config = dataclasses.replace(config, longest=config.longest // BLOCK, group=0, direct=0)
         publish = lambda: _publish(block, publish_config, row, length, block_maxima, num_candidates, published)  # noqa: E731
         lax.cond(block.index & 1 == 1, publish, choose)
 

@@ -3,7 +3,10 @@
 Ties go to the lower position and results ascend, which compact columns give for free once their list is sorted.
 """
 
+from jax.experimental import pallas as pl
+
 from pallas_kernels.fp4.context import BLOCK, Context
+from pallas_kernels.fp4.window import Window
 from pallas_kernels.gpu import lanes, scan
 from pallas_kernels.gpu.kernel import Block, bucket
 from pallas_kernels.gpu.memory import Global
@@ -17,12 +20,18 @@ def shared_words(capacity: int) -> dict[str, int]:
     return {"bitmap": max(bucket(capacity) // (32 * BLOCK), THREADS), "sums": 32}
 
 
-def sort_candidates(block: Block, *, context: Context, out: Global) -> None:
+def sort_candidates(block: Block, *, context: Context, window: Window | None, out: Global) -> None:
     """Also drops repeated ids and those of no visible block, and pads with -1."""
-    row, thread, bitmap, sums = block.index, block.thread, block.shared.bitmap, block.shared.sums
     lanes.await_previous_kernel()
     lanes.admit_next_kernel()
-    listed = lanes.pick(row < context.rows, out.shape[1], 0)
+    if window:
+        context = context.within(window.opened())
+    pl.when(block.index < context.rows)(lambda: _sort_row(block, context, out))
+
+
+def _sort_row(block: Block, context: Context, out: Global) -> None:
+    row, thread, bitmap, sums = block.index, block.thread, block.shared.bitmap, block.shared.sums
+    listed = out.shape[1]
 
     def fetch(start: Value) -> list[Value]:
         indices = [start + i * THREADS for i in range(_BATCH)]

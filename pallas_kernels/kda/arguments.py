@@ -11,11 +11,6 @@ from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights
 _BF16, _F32 = ["bfloat16"], ["float32"]
 
 
-def _record(name: str, x: Any, *kinds: type) -> None:
-    if not isinstance(x, kinds):
-        raise TypeError(f"{name} must be a {' or a '.join(kind.__name__ for kind in kinds)}, got {type(x).__name__}")
-
-
 def _pool(name: str, x: Any, dtypes: list[str], *shape: int | str) -> tuple[int, ...]:
     """Checks an array that may have a leading layer axis, and returns its shape."""
     layered = isinstance(x, Buffer) and x.ndim == len(shape) + 1
@@ -32,14 +27,14 @@ def _steps(name: str, held: int, tokens: int) -> None:
 
 def check_state(state: Any, heads: int | str) -> int:
     """Returns the number of heads."""
-    _record("state", state, KdaState)
+    checks.record("state", state, KdaState)
     *lead, count, _, _ = _pool("state.recurrent", state.recurrent, _F32 + _BF16, "slots", heads, DIM, DIM)
     checks.array("state.conv", state.conv, _BF16, *lead, 3, 3 * count * DIM)
     return count
 
 
 def check_scratch(scratch: Any, state: KdaState, tokens: int) -> None:
-    _record("scratch", scratch, KdaSnapshots, KdaRing)
+    checks.record("scratch", scratch, KdaSnapshots, KdaRing)
     heads = state.recurrent.shape[-3]
     *lead, rows, steps, _, _ = _pool("scratch.conv", scratch.conv, _BF16, "rows", "steps", 3, 3 * heads * DIM)
     _steps("scratch.conv", steps, tokens)
@@ -114,7 +109,7 @@ def check_tokens(
     checks.array("beta", beta, _BF16 + _F32, *lead, heads)
     checks.optional("norm_gate", norm_gate, _BF16, *lead, heads, DIM)
     checks.optional("out", out, _BF16, *lead, heads, DIM)
-    _record("weights", weights, KdaWeights)
+    checks.record("weights", weights, KdaWeights)
     checks.array("weights.conv", weights.conv, _F32, channels, 4)
     checks.array("weights.a_log", weights.a_log, _F32, heads)
     checks.array("weights.dt_bias", weights.dt_bias, _F32, heads * DIM)

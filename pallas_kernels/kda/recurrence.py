@@ -66,7 +66,7 @@ class Share:
         ]
 
     def widen(self, fetched: list[list[Value]]) -> Rows:
-        return [Floats(words) if self.dtype == np.float32 else Floats.unpack(words) for words in fetched]
+        return [floats.widen(words, self.dtype) for words in fetched]
 
     def store(self, pointer: Pointer, rows: Rows, where: Value) -> None:
         for row, values in enumerate(rows):

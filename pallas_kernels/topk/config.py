@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from pallas_kernels.checks import MAX_WIDTH
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import bucket
 
@@ -80,6 +81,12 @@ def choose(device: Device, rows: int, longest: int, k: int, *, given_group: int 
     fused = not given_group and longest <= min(team[2] * 2**18, 2**20)
     config = Config(*(team if fused else _team(device, rows, keys, cached)), longest, group, fused=fused)
     return dataclasses.replace(config, direct=max(config.resident * config.cluster, group * k))
+
+
+def for_many_rows(k: int, given_group: int) -> Config:
+    """One kernel for every width and row count, when the rows alone fill the GPU."""
+    config = Config(256, 4, 1, MAX_WIDTH, given_group)
+    return dataclasses.replace(config, direct=max(config.resident, given_group * k))
 
 
 def choose_whole(device: Device, rows: int, longest: int) -> Config:

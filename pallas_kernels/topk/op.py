@@ -78,7 +78,7 @@ def _launch(
 
     longest = width + (0 if scores.aligned and starts is None else 7)
     chosen = config.choose(launcher.device, rows, longest, k)
-    windows, group_maxima = kernels.Windows(scores, lengths, starts, table), None
+    windows, group_maxima = kernels.Windows(scores, lengths, starts, table and tables.operand(table)), None
     if chosen.group and not chosen.fused:
         group_maxima = maxima.allocate(launcher, rows, longest, chosen.group, scores.dtype)
         parts = maxima.parts(launcher.device, rows, longest)

@@ -1,0 +1,55 @@
+"""How the scorers fill the GPU. Measured on an H100; no choice changes a score's bits."""
+
+import dataclasses
+
+from pallas_kernels.fp4 import stream
+from pallas_kernels.fp4.decode import HEAD_DIM, weight_words
+from pallas_kernels.gpu.kernel import Launcher
+from pallas_kernels.records import Table
+
+_RESERVED_BYTES = 1024
+"""Of shared memory, by the driver for each block."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    heads: int
+    tiles: int
+    """Tiles of 64 keys in a chunk: 1, 2 or 4."""
+    stages: int
+    """Chunks in shared memory; all but one are in flight."""
+    blocks: int
+    prefetch: bool = False
+    rows: int = 1
+    """Rows that share a decoded tile."""
+    batch: int = 1
+    """Rows in one tensor-core product, at most four."""
+
+    @property
+    def shared_words(self) -> dict[str, int]:
+        words = {"query": self.rows * self.heads * HEAD_DIM // 2, "keys": self.stages * stream.stage_words(self.tiles)}
+        return words | ({"weights": self.rows * weight_words(self.heads)} if self.rows > 1 else {})
+
+
+def for_rows(launcher: Launcher, heads: int, table: Table, rows: int, columns: int) -> Config:
+    """Little work is cut finer, so that it still reaches every multiprocessor."""
+    # Unless launches overlap, starting the last two blocks of each multiprocessor costs a small job more than it gains.
+    each = 4 if launcher.overlaps or rows * columns > 2**18 else 2
+    most_tiles = 4
+    if heads > 32 and not stream.has_runs(table):  # With an entry for each key, this needs over 128 registers.
+        each, most_tiles = min(each, 3), 2
+    blocks = each * launcher.device.multiprocessors
+    tiles = 1 if rows * columns <= 64 * blocks else 2 if rows * columns <= 512 * blocks else most_tiles
+    return Config(heads, tiles, 2, blocks, prefetch=launcher.overlaps and rows <= 8)
+
+
+def most_rows(heads: int) -> int:
+    """Three blocks' queries must fit a multiprocessor, so that one's products hide another's other work."""
+    return min(256 // heads, 8)
+
+
+def for_groups(launcher: Launcher, heads: int, rows: int) -> Config:
+    batches = -(-rows // min(128 // heads, 4))
+    chosen = Config(heads, 2, 2, 3 * launcher.device.multiprocessors, rows=rows, batch=-(-rows // batches))
+    fits = 3 * (4 * sum(chosen.shared_words.values()) + _RESERVED_BYTES) <= launcher.device.shared_bytes
+    return chosen if fits else dataclasses.replace(chosen, tiles=1)

@@ -1,0 +1,135 @@
+"""The ops that quantise: their checks and launches."""
+
+import math
+from typing import Any
+
+from pallas_kernels import checks, reference, scalars
+from pallas_kernels.fp4 import repeats, writer
+from pallas_kernels.fp4.context import SLOT_BYTES
+from pallas_kernels.fp4.decode import HEAD_DIM
+from pallas_kernels.fp4.inputs import check_cache, check_pages
+from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
+from pallas_kernels.op import Op
+from pallas_kernels.records import RmsNorm, Rope
+
+_FLOATS = ["bfloat16", "float16", "float32"]
+_MOST_VECTORS = 2**30
+
+
+def _leading(x: Any) -> tuple[int, ...]:
+    return x.shape[:-1] if isinstance(x, Buffer) else ()
+
+
+def _check_vectors(name: str, x: Any, dtypes: list[str], *leading: int | str) -> tuple[int, ...]:
+    shape = checks.array(name, x, dtypes, *leading, HEAD_DIM).shape[:-1]
+    if math.prod(shape) > _MOST_VECTORS:
+        raise ValueError(f"{name} must hold at most {_MOST_VECTORS} vectors, got {math.prod(shape)}")
+    return shape
+
+
+def _check_ties(ties: Any) -> None:
+    if ties not in ("even", "zero"):
+        raise ValueError(f"ties must be 'even' or 'zero', got {ties!r}")
+
+
+def _check_rope(rope: Any, tokens: int) -> None:
+    checks.record("rope", rope, Rope)
+    is_complex = isinstance(rope.table, Buffer) and rope.table.dtype.name == "complex64"
+    table = checks.array("rope.table", rope.table, ["float32", "complex64"], "positions", 32 if is_complex else 64)
+    if not table.shape[0]:
+        raise ValueError("rope.table must have at least one position, got none")
+    checks.array("rope.positions", rope.positions, checks.INDEX, tokens)
+    checks.integer("rope.ratio", rope.ratio, 1, 128)
+
+
+def _launch(launcher: Launcher, body: Any, count: int, operands: dict[str, Any], **options: Any) -> None:
+    if count:
+        split = writer.Split.of(launcher, count)
+        launcher.launch(body, operands | split.operands(count), grid=split.grid, threads=writer.THREADS, **options)
+
+
+def _check_quantize(x: Any, ties: Any, out: None) -> None:
+    _check_vectors("x", x, _FLOATS, *_leading(x))
+    _check_ties(ties)
+
+
+def _launch_quantize(launcher: Launcher, x: Buffer, ties: str, out: None) -> tuple[Buffer, Buffer]:
+    payload, scales = (launcher.empty((*x.shape[:-1], size), "uint8") for size in (HEAD_DIM // 2, 4))
+    operands = dict(x=x, payload=payload, scales=scales, ties=ties)
+    _launch(launcher, writer.quantize, math.prod(x.shape[:-1]), operands, writes=[payload, scales])
+    return payload, scales
+
+
+def _check_dequantize(payload: Any, scales: Any, out: None) -> None:
+    checks.array("payload", payload, ["uint8"], *_leading(payload), HEAD_DIM // 2)
+    checks.array("scales", scales, ["uint8"], *_leading(payload), 4)
+
+
+def _check_store(
+    cache: Any,
+    keys: Any,
+    slots: Any,
+    ties: Any,
+    rope: Any,
+    norm: Any,
+    skip_slot: Any,
+    distinct: Any,
+    layer: Any,
+    out: None,
+) -> None:
+    check_cache(cache, layer)
+    (count,) = _check_vectors("keys", keys, _FLOATS if rope is None and norm is None else ["bfloat16"], "keys")
+    checks.array("slots", slots, checks.INDEX, count)
+    _check_ties(ties)
+    checks.flag("distinct", distinct)
+    if skip_slot is not None:
+        checks.integer("skip_slot", skip_slot, 0, 2**30)
+    if rope is not None:
+        _check_rope(rope, count)
+    if norm is not None:
+        checks.record("norm", norm, RmsNorm)
+        checks.array("norm.weight", norm.weight, _FLOATS, HEAD_DIM)
+        checks.number("norm.eps", norm.eps, 1)
+
+
+def _launch_store(
+    launcher: Launcher, cache: Buffer, keys: Buffer, skip_slot: int | None, layer: Any, out: None, **rest: Any
+) -> Buffer:
+    operands = dict(
+        cache=(pages := check_pages(cache, layer)),
+        page_size=pages.shape[-1] // SLOT_BYTES,
+        layer=scalars.operand(layer),
+        keys=keys,
+        skip_slot=None if skip_slot is None else Size(skip_slot),
+        **rest,
+    )
+    shared = {} if rest["distinct"] else repeats.SHARED_WORDS
+    _launch(launcher, writer.store_keys, keys.shape[0], operands, writes=[], updates=[pages], shared=shared)
+    cache.handle = pages.handle
+    return cache
+
+
+def _check_queries(q: Any, weights: Any, rope: Any, weight_scale: Any, out: Any) -> None:
+    rows, heads = _check_vectors("q", q, ["bfloat16"], "rows", "heads")
+    checks.array("weights", weights, ["bfloat16", "float32"], rows, heads)
+    _check_rope(rope, rows)
+    checks.number("weight_scale", weight_scale, 1)
+    if out is not None:
+        if not isinstance(out, tuple) or len(out) != 2 or any(x is None for x in out):
+            raise TypeError("out must be a pair (q, weights)")
+        checks.output("out[0]", out[0], "bfloat16", rows, heads, HEAD_DIM, exact=True)
+        checks.output("out[1]", out[1], "bfloat16", rows, heads, exact=True)
+
+
+def _launch_queries(launcher: Launcher, q: Buffer, weight_scale: float, out: Any, **rest: Any) -> tuple[Buffer, Buffer]:
+    out = out or (launcher.empty(q.shape, "bfloat16"), launcher.empty(q.shape[:2], "bfloat16"))
+    checks.aligned("out[0]", out[0])
+    operands = dict(q=q, weight_scale=float(weight_scale), out=out, **rest)
+    _launch(launcher, writer.prepare_queries, math.prod(q.shape[:2]), operands, writes=out)
+    return out
+
+
+QUANTIZE_FP4 = Op("quantize_fp4", _check_quantize, _launch_quantize, reference.quantize_fp4)
+DEQUANTIZE_FP4 = Op("dequantize_fp4", _check_dequantize, None, reference.dequantize_fp4)
+STORE_FP4_KEYS = Op("store_fp4_keys", _check_store, _launch_store, reference.store_fp4_keys, updates="cache")
+PREPARE_FP4_QUERIES = Op("prepare_fp4_queries", _check_queries, _launch_queries, reference.prepare_fp4_queries)

@@ -1,0 +1,155 @@
+"""The indexer layers' public JAX functions. Docstrings are the contracts, for `bridge` and `reference` too."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+
+from pallas_kernels import checks, dispatch, ranks
+from pallas_kernels.indexer import op, sharding, tails, tiling
+from pallas_kernels.op import Implementation, Op
+from pallas_kernels.records import Selection, Table
+
+
+def best_candidates(
+    scores: jax.Array, lengths: jax.Array, *, num_candidates: int = 2048, implementation: Implementation = None
+) -> jax.Array:
+    """Each row's best blocks of 8 positions by their largest visible score, always with the newest block.
+
+    `scores` and `lengths` are as for `top_k`. Returns int32 `[rows, num_candidates]`, ascending, then -1.
+    """
+    return dispatch.call(
+        op.BEST_CANDIDATES, implementation, scores=scores, lengths=lengths, num_candidates=num_candidates
+    )
+
+
+def _select(layer: Op, implementation: Implementation, axis_name: Hashable | None, /, **arguments: Any) -> Any:
+    return sharding.select(dispatch.JaxFrontend(implementation), layer, ranks.along(axis_name), out=None, **arguments)
+
+
+def select_dense(
+    q: jax.Array,
+    weights: jax.Array,
+    cache: jax.Array,
+    table: Table,
+    lengths: jax.Array | None = None,
+    *,
+    k: int = 512,
+    positions: jax.Array | None = None,
+    layer: int | jax.Array | None = None,
+    rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
+    memory_budget: int | None = None,
+    axis_name: Hashable | None = None,
+    implementation: Implementation = None,
+) -> Selection:
+    """A dense layer: each row's best `k` visible keys (at most 4096) by `fp4_scores`, whose arguments it takes.
+
+    No argument below changes a result.
+
+    Args:
+        memory_budget: Bytes of scratch for the kernels, which take as many rows at a time as fit; by default 2 GiB.
+        axis_name: An axis of the surrounding `shard_map` whose devices all have these same arguments. Each selects
+            for a run of the rows, and all return the whole result.
+    """
+    inputs = dict(q=q, weights=weights, cache=cache, table=table, lengths=lengths, positions=positions, layer=layer)
+    batch = dict(rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget)
+    return _select(op.SELECT_DENSE, implementation, axis_name, k=k, **inputs, **batch)
+
+
+def select_and_publish(
+    q: jax.Array,
+    weights: jax.Array,
+    cache: jax.Array,
+    table: Table,
+    lengths: jax.Array | None = None,
+    *,
+    k: int = 512,
+    num_candidates: int = 2048,
+    positions: jax.Array | None = None,
+    layer: int | jax.Array | None = None,
+    rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
+    memory_budget: int | None = None,
+    axis_name: Hashable | None = None,
+    implementation: Implementation = None,
+) -> tuple[Selection, jax.Array]:
+    """A source layer: the results of `select_dense` and of `best_candidates`, from one pass over the keys."""
+    inputs = dict(q=q, weights=weights, cache=cache, table=table, lengths=lengths, positions=positions, layer=layer)
+    batch = dict(rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget)
+    return _select(
+        op.SELECT_AND_PUBLISH, implementation, axis_name, k=k, num_candidates=num_candidates, **inputs, **batch
+    )
+
+
+def select_from_candidates(
+    q: jax.Array,
+    weights: jax.Array,
+    cache: jax.Array,
+    table: Table,
+    lengths: jax.Array | None = None,
+    candidates: jax.Array | None = None,
+    *,
+    k: int = 512,
+    is_sorted: bool = False,
+    positions: jax.Array | None = None,
+    layer: int | jax.Array | None = None,
+    rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
+    memory_budget: int | None = None,
+    axis_name: Hashable | None = None,
+    implementation: Implementation = None,
+) -> Selection:
+    """A consumer layer: each row's best `k` among the visible keys of its candidate blocks.
+
+    Args:
+        candidates: Required: int32 `[rows, B]` block ids in any order. Any id of no visible block is padding.
+        is_sorted: Promises distinct ascending ids with the padding last, as `select_and_publish` gives; saves a kernel.
+    """
+    inputs = dict(q=q, weights=weights, cache=cache, table=table, lengths=lengths, positions=positions, layer=layer)
+    batch = dict(rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget)
+    return _select(
+        op.SELECT_FROM_CANDIDATES,
+        implementation,
+        axis_name,
+        candidates=candidates,
+        k=k,
+        is_sorted=is_sorted,
+        **inputs,
+        **batch,
+    )
+
+
+def keep_tails(
+    candidates: jax.Array,
+    row_starts: jax.Array,
+    tail_starts: jax.Array,
+    *,
+    rows: int,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Each request's last rows of a publication, for later layers that run only on those.
+
+    Args:
+        row_starts: `[requests + 1]`; where each request's rows begin in `candidates`, and where the last ends.
+        tail_starts: Likewise in the result. Both ascend.
+        rows: Of the result. A row that is in no tail, or lies before its request's first, gets -1.
+    """
+    starts = dict(row_starts=row_starts, tail_starts=tail_starts)
+    return dispatch.call(tails.KEEP_TAILS, implementation, candidates=candidates, rows=rows, **starts)
+
+
+def scratch_bytes(rows: int, capacity: int, *, candidates: int | None = None, memory_budget: int | None = None) -> int:
+    """The most device memory that the kernels of one `select_*` call take beyond its arguments and results.
+
+    Args:
+        capacity: Of the table.
+        candidates: For a consumer, the length of a row's list.
+    """
+    checks.integer("rows", rows, 0, 2**31 - 1)
+    checks.integer("capacity", capacity, 1, checks.MAX_WIDTH)
+    if candidates is not None:
+        checks.integer("candidates", candidates, 1, checks.MAX_WIDTH // 8)
+    scratch = tiling.Scratch(capacity, candidates)
+    scratch.check(memory_budget)
+    return scratch.reserved(rows, memory_budget)

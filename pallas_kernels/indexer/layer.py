@@ -1,0 +1,106 @@
+"""The launches of an indexer layer: sorting a consumer's lists, scoring and selection, for each tile of rows."""
+
+import dataclasses
+from typing import Any
+
+from pallas_kernels import scalars, tables
+from pallas_kernels.fp4.context import BLOCK
+from pallas_kernels.fp4.inputs import Inputs
+from pallas_kernels.fp4.window import Window
+from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
+from pallas_kernels.indexer import kernels, sort, tiling
+from pallas_kernels.records import Selection
+from pallas_kernels.topk import config, maxima, select
+from pallas_kernels.topk.op import new_selection, output_rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """With a `world` of several ranks, the results hold only the rows of this `rank`."""
+
+    inputs: Inputs
+    k: int
+    memory_budget: int | None
+    rank: Any
+    world: int
+    candidates: Buffer | None = None
+    is_sorted: bool = True
+    num_candidates: int = 0
+
+    @classmethod
+    def of(cls, **arguments: Any) -> "Layer":
+        own = {field.name: arguments.pop(field.name) for field in dataclasses.fields(cls) if field.name in arguments}
+        return cls(Inputs(**arguments), **own)
+
+    @property
+    def rows(self) -> int:
+        return -(-self.inputs.rows // self.world)
+
+    @property
+    def scratch(self) -> tiling.Scratch:
+        listed = None if self.candidates is None else self.candidates.shape[1]
+        return tiling.Scratch(tables.capacity(self.inputs.table), listed)
+
+    def launch(self, launcher: Launcher, out: Selection | None, published: Buffer | None = None) -> Selection:
+        out = out or new_selection(launcher, self.rows, self.k)
+        outputs = [x for x in (out.positions, out.slots, published) if x]
+        self.inputs.check_layout()
+        if not (out_rows := output_rows(*outputs)):
+            return out
+        scratch, jobs = self.scratch, 1 if published is None else 2
+        tiled = self.world > 1 or self.rows > scratch.fitting(self.memory_budget) or self.inputs.is_prefill
+        if tiled and self.rows:
+            rows, grid = scratch.tile(self.rows, self.memory_budget), tiling.MOST_ROWS
+            chosen = config.for_many_rows(self.k, BLOCK)
+        else:
+            rows, grid = self.rows, launcher.blocks(out_rows)
+            chosen = config.choose(launcher.device, rows * jobs, scratch.width, self.k, given_group=BLOCK)
+        if self.memory_budget:
+            launcher.reserve(scratch.reserved(self.rows, self.memory_budget))
+        scores = launcher.empty((rows, scratch.width), "int16")
+        best = (
+            maxima.allocate(launcher, rows, scratch.width, BLOCK, scores.dtype) if chosen.group or published else None
+        )
+        lists = None if self.is_sorted or not rows else launcher.empty((rows, scratch.listed or 0), "int32")
+        reused = [x for x in (scores, best, lists) if x]
+
+        def run(window: Window | None) -> None:
+            context = self.inputs.context(self.candidates, is_sorted=True)
+            if lists:
+                launcher.launch(
+                    sort.sort_candidates,
+                    dict(context=context, window=window, out=lists),
+                    updates=[lists],
+                    grid=grid if window else launcher.blocks(rows),
+                    threads=sort.THREADS,
+                    shared=sort.shared_words(scratch.capacity),
+                )
+                context = dataclasses.replace(context, candidates=lists, lists_are_scratch=True)
+            self.inputs.score(launcher, context, scores, best, window=window)
+            launcher.launch(
+                kernels.select_positions,
+                dict(
+                    context=context,
+                    window=window,
+                    scores=scores,
+                    block_maxima=best,
+                    out=out,
+                    k=self.k,
+                    config=chosen,
+                    published=published,
+                    num_candidates=self.num_candidates,
+                ),
+                # Unless this seems to change the scratch, XLA may copy that for the next tile to write.
+                updates=outputs + (reused if window else []),
+                grid=grid * jobs,
+                threads=chosen.threads,
+                cluster=chosen.cluster,
+                shared=select.shared_words(chosen, max(self.k, self.num_candidates)),
+            )
+
+        if tiled and rows:
+            place = Size(rows), scalars.operand(self.rank), Size(self.rows)
+            launcher.for_each(range(0, out_rows, rows), outputs + reused, lambda first: run(Window(first, *place)))
+        else:
+            run(None)
+        return out

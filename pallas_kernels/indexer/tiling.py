@@ -1,0 +1,49 @@
+"""How many rows a layer takes at a time, so that its scratch stays within a budget."""
+
+import dataclasses
+from typing import Any
+
+from pallas_kernels import checks
+from pallas_kernels.fp4.context import BLOCK
+
+DEFAULT_BUDGET = 2**31
+MOST_ROWS = 4096
+"""In a tile. It is also the grid of every tile's selection, so that no row count needs a kernel of its own."""
+
+_ROUNDING = 3 * 256
+"""Each part of the scratch starts on a multiple of 256 bytes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scratch:
+    """For each row: 16-bit scores, the best of every block, and a consumer's list once sorted."""
+
+    capacity: int
+    listed: int | None
+
+    @property
+    def width(self) -> int:
+        return -(-(self.capacity if self.listed is None else BLOCK * self.listed) // 64) * 64
+
+    def bytes(self, rows: int) -> int:
+        return rows * (2 * self.width + 2 * self.width // BLOCK + 4 * (self.listed or 0)) + _ROUNDING
+
+    def check(self, memory_budget: Any) -> None:
+        if memory_budget is not None:
+            checks.integer("memory_budget", memory_budget, self.bytes(1), 2**62)
+
+    def fitting(self, memory_budget: int | None) -> int:
+        return ((memory_budget or DEFAULT_BUDGET) - _ROUNDING) // (self.bytes(1) - _ROUNDING)
+
+    def tile(self, rows: int, memory_budget: int | None) -> int:
+        """Tiles of about equal size, which split no group of rows if they can help it."""
+        most = min(self.fitting(memory_budget), MOST_ROWS)
+        step = 8 if most >= 8 else 1
+        tiles = -(-rows // (most // step * step))
+        return min(-(-rows // (tiles * step)) * step, rows)
+
+    def reserved(self, rows: int, memory_budget: int | None) -> int:
+        """With a budget this does not depend on the capacity, so a growing context reuses one allocation."""
+        if memory_budget is None:
+            return self.bytes(min(rows, self.fitting(None)))
+        return min(memory_budget, dataclasses.replace(self, capacity=checks.MAX_WIDTH).bytes(rows))

@@ -1,0 +1,39 @@
+"""The public JAX function of top-k. Docstrings are the contracts, for `bridge` and `reference` too."""
+
+from typing import Any
+
+import jax
+
+from pallas_kernels.op import Implementation
+from pallas_kernels.records import Table
+from pallas_kernels.topk import transforms
+
+
+def top_k(
+    scores: jax.Array,
+    k: int,
+    lengths: jax.Array | None = None,
+    *,
+    starts: jax.Array | None = None,
+    return_values: bool = False,
+    offsets: jax.Array | None = None,
+    table: Table | None = None,
+    implementation: Implementation = None,
+) -> Any:
+    """The indices of the best `k` scores of each row.
+
+    Args:
+        scores: float32, bfloat16 or float16 `[rows, width]`, with `width` at most 2^21.
+        k: From 1 to 4096.
+        lengths: `[rows]`; how many scores each row ranks, cut to what it holds. Negative means 0.
+        starts: `[rows]`; the column at which each row's scores begin, cut to `[0, width]`. Indices count from it.
+        return_values: Also return the chosen scores, padded with -inf. They are differentiable.
+        offsets: `[rows]`; added to each of the row's indices.
+        table: Also map the indices (before `offsets`) to slots. Lengths are cut to the table's capacity, and a
+            negative entry gives slot -1.
+
+    Returns:
+        int32 `[rows, k]`, ascending, then -1; with `table`, a `Selection`. With `return_values`, `(values, that)`.
+    """
+    arrays = dict(scores=scores, lengths=lengths, starts=starts, offsets=offsets, table=table)
+    return transforms.top_k(k, return_values, implementation, **arrays)
