@@ -28,7 +28,8 @@ def _chunk(rows: int, requests: int, context: int) -> Layer:
 
 def _sampled(x: Layer) -> Layer:
     """Some rows, for the decode kernels to answer."""
-    pages, tokens = (dataclasses.replace(y, requests=y.requests[_SAMPLE].clone()) for y in (x.pages, x.tokens))
+    pages = dataclasses.replace(x.pages, requests=x.pages.requests[_SAMPLE].clone())
+    tokens = dataclasses.replace(x.tokens, requests=pages.requests)
     q, weights, lengths = (y[_SAMPLE].clone() for y in (x.q, x.weights, x.lengths))
     return dataclasses.replace(x, q=q, weights=weights, pages=pages, tokens=tokens, lengths=lengths)
 
@@ -91,7 +92,7 @@ def one_request(rows: int, context: int) -> Case:
         "ours, as source": lambda x: bridge.select_and_publish(*x.layer.arguments(), **hint)[0].slots,
         "sglang, DeepGEMM": _peer_dense,
     }
-    consume = functools.partial(bridge.select_from_candidates, is_sorted=True, **hint)
+    consume: Any = functools.partial(bridge.select_from_candidates, is_sorted=True, **hint)
     consumer: dict[str, Call] = {
         "ours": lambda x: consume(*x.layer.arguments(), x.blocks).slots,
         "ours, slot list": lambda x: consume(*listed(x), x.blocks).slots,

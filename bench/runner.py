@@ -89,7 +89,7 @@ def _measure(group: str, params: str) -> list[Record]:
         records[-1]["host_us"] = round(timing.time_on_host(task.graphed["ours"], input_sets[0]))
         if task.weighed:
             scratch = {"torch": timing.scratch_in_torch(task.graphed["ours"], input_sets[0])}
-            scratch |= {"jax": timing.scratch_in_jax(chains[name], arrays) for name in task.jitted}
+            scratch["jax"] = timing.scratch_in_jax(chains["ours, jax.jit"], arrays)
             records[-1]["scratch_mib"] = {name: round(size / 2**20, 1) for name, size in scratch.items()}
         if task.flops:
             records[-1]["tflops"] = round(task.flops / times["ours"] / 1e6)

@@ -7,9 +7,6 @@ from pallas_kernels.fp4.decode import HEAD_DIM, weight_words
 from pallas_kernels.gpu.kernel import Launcher
 from pallas_kernels.records import Table
 
-_RESERVED_BYTES = 1024
-"""Of shared memory, by the driver for each block."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -24,10 +21,19 @@ class Config:
     """Rows that share a decoded tile."""
     batch: int = 1
     """Rows in one tensor-core product, at most four."""
+    warpgroups: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.warpgroups * stream.THREADS
+
+    @property
+    def stream_words(self) -> int:
+        return self.stages * stream.stage_words(self.tiles)
 
     @property
     def shared_words(self) -> dict[str, int]:
-        words = {"query": self.rows * self.heads * HEAD_DIM // 2, "keys": self.stages * stream.stage_words(self.tiles)}
+        words = {"query": self.rows * self.heads * HEAD_DIM // 2, "keys": self.warpgroups * self.stream_words}
         return words | ({"weights": self.rows * weight_words(self.heads)} if self.rows > 1 else {})
 
 
@@ -44,12 +50,9 @@ def for_rows(launcher: Launcher, heads: int, table: Table, rows: int, columns: i
 
 
 def most_rows(heads: int) -> int:
-    """Three blocks' queries must fit a multiprocessor, so that one's products hide another's other work."""
     return min(256 // heads, 8)
 
 
 def for_groups(launcher: Launcher, heads: int, rows: int) -> Config:
     batches = -(-rows // min(128 // heads, 4))
-    chosen = Config(heads, 2, 2, 3 * launcher.device.multiprocessors, rows=rows, batch=-(-rows // batches))
-    fits = 3 * (4 * sum(chosen.shared_words.values()) + _RESERVED_BYTES) <= launcher.device.shared_bytes
-    return chosen if fits else dataclasses.replace(chosen, tiles=1)
+    return Config(heads, 2, 2, launcher.device.multiprocessors, rows=rows, batch=-(-rows // batches), warpgroups=3)

@@ -76,7 +76,7 @@ def weight_words(heads: int) -> int:
     return 4 * (4 if heads <= 32 else 8)
 
 
-def stage_weights(pairs: Sequence[Value], weights: Shared, row: int, thread: Value) -> None:
+def stage_weights(pairs: Sequence[Value], weights: Shared, row: Value, thread: Value) -> None:
     words = weight_words(8 * len(pairs))
     for i, pair in enumerate(pairs):
         weights.store(row * words + thread * (words // 4) + i, pair, where=thread < 4)

@@ -1,7 +1,7 @@
-"""The scoring kernel for verify and prefill: each tile of keys is widened once for up to eight rows of a request.
+"""The scoring kernel for verify and prefill: each tile of keys is widened once for several rows of a request.
 
 It is `scorer` with several queries in shared memory, and does the same arithmetic, so a score has the same bits.
-It is bound by the tensor cores. Three blocks share a multiprocessor, and keep them busy in turn.
+It is bound by the tensor cores, which a block's warpgroups keep busy in turn, each with a part of its stretch.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import functools
 from typing import Any
 
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels import schedule, tables
 from pallas_kernels.fp4 import decode, output, stream
@@ -34,8 +35,8 @@ def _score_batch(block: Block, config: Config, decoded: list[list[Value]], first
     return lanes.round_to_pair(*mine)
 
 
-def _query(block: Block, config: Config, row: int) -> Shared:
-    return block.shared.query + row * config.heads * decode.HEAD_DIM // 2
+def _query(block: Block, config: Config, row: Value) -> Shared:
+    return block.shared.query + row * (config.heads * decode.HEAD_DIM // 2)
 
 
 def _score_chunks(
@@ -46,20 +47,23 @@ def _score_chunks(
     weights: Global,
     group: Group,
     first: Value,
+    warpgroup: Value,
     writers: list[output.RowWriter],
 ) -> None:
-    thread, batches = block.thread, range(0, config.rows, config.batch)
+    thread, batches = keys.thread, range(0, config.rows, config.batch)
     cursor = keys.begin(first)
 
     def stage_queries() -> None:
-        for start in batches:
-            batch = range(start, min(start + config.batch, config.rows))
-            rows = [group.first + lanes.least(i, group.count - 1) for i in batch]
-            queries = [decode.fetch_query(q[row], thread, config.heads) for row in rows]
-            pairs = [decode.fetch_weights(weights[row], thread, config.heads) for row in rows]
-            for i, query, head_weights in zip(batch, queries, pairs, strict=True):
-                decode.stage_weights(head_weights, block.shared.weights, i, thread)
-                decode.stage_query(query, thread, _query(block, config, i))
+        mine = [start + warpgroup for start in range(0, config.rows, config.warpgroups)]
+        rows = [group.first + lanes.least(i, group.count - 1) for i in mine]
+        queries = [decode.fetch_query(q[row], thread, config.heads) for row in rows]
+        pairs = [decode.fetch_weights(weights[row], thread, config.heads) for row in rows]
+        for i, query, head_weights in zip(mine, queries, pairs, strict=True):
+            pl.when(i < group.count)(functools.partial(stage_row, i, query, head_weights))
+
+    def stage_row(i: Value, query: list[list[Value]], head_weights: list[Value]) -> None:
+        decode.stage_weights(head_weights, block.shared.weights, i, thread)
+        decode.stage_query(query, thread, _query(block, config, i))
 
     def score(chunk: Value, stage: Shared, visible: Value) -> None:
         results = []
@@ -75,7 +79,9 @@ def _score_chunks(
         for out, pairs in zip(writers, zip(*results, strict=True), strict=True):
             out.write(column, pairs, visible & ((1 << lanes.clamp(out.columns - column, 0, 4)) - 1))
 
-    keys.pipeline(first, cursor, block.shared.keys, config.stages, stage_queries, score)
+    keys.pipeline(
+        first, cursor, block.shared.keys + warpgroup * config.stream_words, config.stages, stage_queries, score
+    )
 
 
 def fp4_score_groups(
@@ -99,6 +105,7 @@ def fp4_score_groups(
     lanes.await_previous_kernel()
     lanes.admit_next_kernel()
     pool, lane = stream.Pool.of(cache, layer, page_size), block.thread & 31
+    warpgroup = lanes.warp_index(block.thread) >> 2
     if window := window and window.opened():
         q, weights, context = window.of_input(q), window.of_input(weights), context.within(window)
         groups = dataclasses.replace(groups, offset=window.offset)
@@ -111,8 +118,9 @@ def fp4_score_groups(
             columns = lanes.pick(lane & 3 < config.batch, lanes.shuffle(lengths, start + (lane & 3)), 0)
             writers.append(output.RowWriter(scores[row], maxima and maxima[row], columns, _PARTNERS[config.tiles]))
         leader = groups.leader(group, lane, lengths)
-        keys = stream.KeyStream(block.thread, config.tiles, pool, context, leader, length, stop)
-        _score_chunks(block, config, keys, q, weights, group, first, writers)
+        first, stop = [first + lanes.divide((stop - first) * (warpgroup + i), config.warpgroups) for i in (0, 1)]
+        keys = stream.KeyStream(block.thread & 127, config.tiles, pool, context, leader, length, stop)
+        _score_chunks(block, config, keys, q, weights, group, first, warpgroup, writers)
 
     def longest(index: Value) -> Value:
         return groups.longest(groups.get(index, context.rows), context.length)
@@ -122,4 +130,4 @@ def fp4_score_groups(
 
     schedule.for_each_stretch(lane, block.index, config.blocks, groups.count(context.rows), longest, chunks, work, 1)
     if fill:
-        output.fill_unseen(block, config.blocks, context, scores)
+        output.fill_unseen(block, config, context, scores)

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from pallas_kernels import checks, groups, scalars, tables
-from pallas_kernels.fp4 import config, group_scorer, scorer, stream
+from pallas_kernels.fp4 import config, group_scorer, scorer
 from pallas_kernels.fp4.context import BLOCK, SLOT_BYTES, Context
 from pallas_kernels.fp4.decode import HEAD_DIM
 from pallas_kernels.fp4.window import Window
@@ -148,6 +148,6 @@ class Inputs:
             operands | {"config": chosen},
             updates=[x for x in (scores, maxima) if x],
             grid=chosen.blocks,
-            threads=stream.THREADS,
+            threads=chosen.threads,
             shared=chosen.shared_words,
         )

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.fp4.config import Config
 from pallas_kernels.fp4.context import BLOCK, Context
-from pallas_kernels.fp4.stream import THREADS
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global
@@ -57,16 +57,16 @@ class RowWriter:
             self.maxima.at(column >> 3).store(2, [best >> 16], where=wanted & (column & (BLOCK - 1) == 0))
 
 
-def fill_unseen(block: Block, blocks: int, context: Context, scores: Global) -> None:
+def fill_unseen(block: Block, config: Config, context: Context, scores: Global) -> None:
     width = scores.shape[1]
     segments = lanes.divide_up(width, _FILL_SEGMENT)
 
-    @lanes.for_each(block.index, context.rows * segments, blocks)
+    @lanes.for_each(block.index, context.rows * segments, config.blocks)
     def _(index: Value) -> None:
         row = lanes.divide(index, segments)
         start = (index - row * segments) * _FILL_SEGMENT
         first = lanes.greatest(start, context.length(row)) + block.thread
 
-        @lanes.for_each(first, lanes.least(start + _FILL_SEGMENT, width), THREADS)
+        @lanes.for_each(first, lanes.least(start + _FILL_SEGMENT, width), config.threads)
         def _(column: Value) -> None:
             scores.at(row, column).store(4, [_UNSEEN])

@@ -106,4 +106,4 @@ def fp4_score(
 
     _share_out(block.thread, block.index, config, context, work)
     if fill:
-        output.fill_unseen(block, config.blocks, context, scores)
+        output.fill_unseen(block, config, context, scores)

@@ -54,7 +54,7 @@ def publish_operand() -> None:
 
 
 def dot_sm90(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int) -> tuple[list[Value], list[Value]]:
-    """`left @ right.T` in float32 for a block of 128 threads, as each thread's top and bottom results."""
+    """`left @ right.T` in float32 for a warpgroup, as each thread's top and bottom results."""
     groups, outs = len(top), n // 2
     accumulators = ", ".join(f"${i}" for i in range(outs))
     # The descriptor: address, 128 bytes between column groups, and the distance between groups of eight rows.
@@ -73,7 +73,7 @@ def dot_sm90(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: in
 
     def twin(m: Machine, address: Any, *pairs: Any) -> Any:
         m.require_together(128)
-        thread = m.thread_index
+        thread = m.thread_index & 127
         words = np.stack([m.shared.read(m.active, address + 4 * (128 * i + thread)) for i in range(n * groups // 32)])
         words = words.reshape(len(words), -1, 128).transpose(1, 0, 2).reshape(-1, n // 8, groups, 8, 4)
         matrix = lanes.unpack_pair(words.transpose(0, 1, 3, 2, 4)).reshape(-1, n, 8 * groups)
