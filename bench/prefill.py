@@ -111,12 +111,12 @@ def budgeted(rows: int, requests: int, context: int) -> Case:
     """A dense layer within 256 MiB of scratch."""
 
     def select(ops: Any, x: Layer) -> Any:
-        return ops.select_dense(*x.arguments(), rows_per_request=rows // requests, memory_budget=_BUDGET).slots
+        return ops.select_dense(*x.arguments(), rows_per_request=rows // requests, memory_budget=_BUDGET)
 
     task = Task(
         68 * requests * context + rows * (258 * _HEADS + 4 * K),
         {"ours": functools.partial(select, bridge)},
-        _check,
+        lambda x, name, got: _check(x, name, got.slots),
         {"ours, jax.jit": functools.partial(select, pk)},
         lambda x: dataclasses.replace(x, tokens=None, row_pages=None),
         flops=_flops(rows, requests, context),

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import blocks_support
 import jax
 import numpy as np
 import pytest
@@ -86,6 +87,13 @@ def test_a_slot_list_hides_what_lies_outside_it(ops):
     assert_same(REFERENCE.select_dense(*x, k=6), want)
     empty = x.replace(table=pk.SlotList(ints(), ints(0, 0, 0, 0)))
     assert (ops.select_dense(*empty, k=6).slots == -1).all() and (REFERENCE.select_dense(*empty, k=6).slots == -1).all()
+
+
+def test_the_other_ops_take_a_slot_list_too(torch_ops):
+    x = blocks_support.problem([700, 129], 768)
+    listed, scores = as_slot_list(x).table, np.random.default_rng(0).normal(size=(2, 700)).astype(np.float32)
+    assert_same(torch_ops.select_blocks(*x.replace(table=listed), k=3), blocks_support.by_sorting(x, 3))
+    assert_same(torch_ops.top_k(scores, 9, table=listed), REFERENCE.top_k(scores, 9, table=x.table))
 
 
 def test_context_parallel_ranks_own_interleaved_rows(torch_ops):

@@ -26,7 +26,8 @@ class Config:
         return {"keys": WARPS * self.stages * stream.stage_words(itemsize)}
 
 
-def choose(launcher: Launcher, heads: int, group_rows: int, groups: int, itemsize: int) -> Config:
-    prefetch = 2 // itemsize if launcher.overlaps and groups <= 32 else 0
-    blocks = 2 * launcher.device.multiprocessors
-    return Config(-(-heads * group_rows // 8), group_rows > 1, 2, blocks, prefetch)
+def choose(launcher: Launcher, heads: int, group_rows: int, groups: int, world: int) -> Config:
+    """A rank's share is short, and ends more evenly with less in flight."""
+    stages, prefetch = (2, 1) if world == 1 else (1, 2)
+    blocks, early = 2 * launcher.device.multiprocessors, launcher.overlaps and groups <= 32
+    return Config(-(-heads * group_rows // 8), group_rows > 1, stages, blocks, prefetch * early)

@@ -111,7 +111,7 @@ class Inputs:
             return
         factor = np.float32((self.scale or DIM**-0.5) * math.log2(math.e)).view(np.int32).item()
         grouped, size = self.groups(heads), keys.dtype.itemsize
-        chosen = config.choose(launcher, heads, grouped.size, bucket(grouped.count(self.rows)), size)
+        chosen = config.choose(launcher, heads, grouped.size, bucket(grouped.count(self.rows)), self.world)
         launcher.launch(
             scorer.score_blocks,
             dict(

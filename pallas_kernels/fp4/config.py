@@ -50,7 +50,7 @@ def for_rows(launcher: Launcher, heads: int, table: Table, rows: int, columns: i
 
 
 def most_rows(heads: int) -> int:
-    return min(256 // heads, 8)
+    return min(384 // heads, 12)
 
 
 def for_groups(launcher: Launcher, heads: int, rows: int) -> Config:

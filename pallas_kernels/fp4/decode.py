@@ -88,16 +88,13 @@ def read_weights(weights: Shared, row: int, thread: Value, heads: int) -> list[V
     return [pair for i in range(0, words // 4, 4) for pair in mine.load(row * words + i, 4)][: heads // 8]
 
 
-def score_tile(
-    keys: Sequence[Sequence[Value]], queries: Shared, weights: Sequence[Sequence[Value]]
-) -> list[list[Value]]:
-    """For each row's weights, the float32 scores, before their last rounding, of the two keys that this quad holds."""
-    flat, each = [pair for row in weights for pair in row], len(weights[0])
-    top, bottom = (
-        [
-            lanes.multiply_pairs(lanes.round_to_pair(*dots[2 * i : 2 * i + 2], relu=True), weight)
-            for i, weight in enumerate(flat)
-        ]
-        for dots in tensor_core.dot_sm90(keys[0], keys[1], queries, 8 * len(flat))
-    )
-    return [tensor_core.sum_rows(top[i : i + each], bottom[i : i + each]) for i in range(0, len(flat), each)]
+def multiply(keys: Sequence[Sequence[Value]], queries: Shared, heads: int) -> list[list[Value]]:
+    """The rectified products of this quad's two keys with each head, as BF16 pairs."""
+    halves = tensor_core.dot_sm90(keys[0], keys[1], queries, heads)
+    return [[lanes.round_to_pair(*pair, relu=True) for pair in zip(x[::2], x[1::2], strict=True)] for x in halves]
+
+
+def weigh(products: list[list[Value]], weights: Sequence[Value], row: int = 0) -> list[Value]:
+    """One row's float32 scores of the two keys, before their last rounding."""
+    mine = (half[row * len(weights) : (row + 1) * len(weights)] for half in products)
+    return tensor_core.sum_rows(*(list(map(lanes.multiply_pairs, half, weights)) for half in mine))

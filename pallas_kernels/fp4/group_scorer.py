@@ -28,8 +28,9 @@ _PARTNERS = {1: (4, 8), 2: (4,)}
 def _score_batch(block: Block, config: Config, decoded: list[list[Value]], first_row: int) -> Value:
     """Each lane of a quad keeps one row's scores of the quad's two keys, as a BF16 pair."""
     rows = range(first_row, min(first_row + config.batch, config.rows))
+    products = decode.multiply(decoded, _query(block, config, first_row), len(rows) * config.heads)
     weights = [decode.read_weights(block.shared.weights, row, block.thread, config.heads) for row in rows]
-    mine, *others = decode.score_tile(decoded, _query(block, config, first_row), weights)
+    mine, *others = [decode.weigh(products, pairs, i) for i, pairs in enumerate(weights)]
     for i, sums in enumerate(others, 1):
         mine = [lanes.pick(block.thread & 3 == i, *pair) for pair in zip(sums, mine, strict=True)]
     return lanes.round_to_pair(*mine)
@@ -70,10 +71,9 @@ def _score_chunks(
         for tile in range(config.tiles):
             multiply = functools.partial(_score_batch, block, config, decode.decode(*keys.read(stage, tile)))
             results.append([multiply(0)])
-            for start in batches[1:]:
-                wanted, unused = start < group.count, lambda: lanes.i32(0)
+            for start in batches[1:]:  # Without a branch between products, their accumulators would spill.
                 results[-1].append(
-                    multiply(start) if wanted is True else lax.cond(wanted, functools.partial(multiply, start), unused)
+                    lax.cond(start < group.count, functools.partial(multiply, start), lambda: lanes.i32(0))
                 )
         column = keys.column(chunk)
         for out, pairs in zip(writers, zip(*results, strict=True), strict=True):

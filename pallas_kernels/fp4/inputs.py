@@ -106,9 +106,8 @@ class Inputs:
         if self.row_starts is not None:  # Some requests have more rows than the mean.
             size = min(2 * self._rows_each - 1, most)
             return groups.Groups(size, None, elementwise(self.row_starts))
-        if self.rows_per_request > 16:
-            return groups.Groups(most, Size(self.rows_per_request))
-        return groups.Groups(groups.even_size(self.rows_per_request, most), self.rows_per_request)
+        size = most if self.rows_per_request > 16 else groups.even_size(self.rows_per_request, most)
+        return groups.Groups(size, Size(self.rows_per_request))
 
     def score(
         self,

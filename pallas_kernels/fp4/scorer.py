@@ -41,7 +41,8 @@ def _score_chunks(
     def score(chunk: Value, stage: Shared, visible: Value) -> None:
         mine: list[Value] = []
         for tile in range(config.tiles):
-            (sums,) = decode.score_tile(decode.decode(*keys.read(stage, tile)), block.shared.query, [head_weights])
+            products = decode.multiply(decode.decode(*keys.read(stage, tile)), block.shared.query, config.heads)
+            sums = decode.weigh(products, head_weights)
             mine = [lanes.pick(my_tile == tile, *pair) for pair in zip(sums, mine, strict=True)] if mine else sums
         out.write(keys.column(chunk) + 2 * my_tile, [lanes.round_to_pair(*mine)], visible >> 2 * my_tile)
 

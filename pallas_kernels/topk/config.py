@@ -85,7 +85,7 @@ def choose(device: Device, rows: int, longest: int, k: int, *, given_group: int 
 
 def for_many_rows(k: int, given_group: int) -> Config:
     """One kernel for every width and row count, when the rows alone fill the GPU."""
-    config = Config(256, 4, 1, MAX_WIDTH, given_group)
+    config = Config(128, 4, 1, MAX_WIDTH, given_group)
     return dataclasses.replace(config, direct=max(config.resident, given_group * k))
 
 
