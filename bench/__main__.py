@@ -9,7 +9,7 @@ import re
 from rich.console import Console
 from rich.progress import Progress
 
-from bench import cases, chart, peers, ranks, report, runner
+from bench import cases, chart, peers, ranks, report, runner, startup
 
 
 def _arguments() -> argparse.Namespace:
@@ -21,6 +21,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path(__file__).with_name("results"), help="folder")
     parser.add_argument("--redraw", metavar="JSON", type=pathlib.Path, help="report on saved results; needs no GPU")
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), help="time the split block indexer on so many GPUs")
+    parser.add_argument("--startup", action="store_true", help="time a first step with an empty and a full cache")
     return parser.parse_args()
 
 
@@ -37,6 +38,9 @@ def _measure(selected: list[cases.Key], jobs: int, console: Console) -> report.R
 
 def main() -> None:
     arguments, console = _arguments(), Console()
+    if arguments.startup:
+        startup.run()
+        return
     if arguments.ranks:
         ranks.run(arguments.ranks)
         return

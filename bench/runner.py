@@ -20,7 +20,7 @@ from bench import cases, peers, timing
 from bench.report import Record
 from bench.task import Call, Task
 from pallas_kernels import bridge
-from pallas_kernels.bridge.direct import describe_device
+from pallas_kernels.bridge.runtime import describe_device
 
 STAGES = "Compiling and checking", "Timing"
 
@@ -86,7 +86,9 @@ def _measure(group: str, params: str) -> list[Record]:
         floor = round(task.floor_us, 2)
         times = {name: round(us, 2) for name, us in times.items()}
         records.append(dict(group=group, params=json.loads(params), task=task_name, floor_us=floor, us=times))
-        records[-1]["host_us"] = round(timing.time_on_host(task.graphed["ours"], input_sets[0]))
+        records[-1]["host_us"] = round(
+            timing.time_on_host(task.graphed["ours"], input_sets[0], 20 if floor < 500 else 3)
+        )
         if task.weighed:
             scratch = {"torch": timing.scratch_in_torch(task.graphed["ours"], input_sets[0])}
             scratch["jax"] = timing.scratch_in_jax(chains["ours, jax.jit"], arrays)

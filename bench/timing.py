@@ -81,16 +81,17 @@ def time_jit(chained: Callable[[list[Any]], Any], input_sets: list[Any]) -> floa
     return 1e3 * statistics.median(measure(delay)[0] for _ in range(7)) / len(input_sets)
 
 
-def time_on_host(call: Callable[[Any], Any], inputs: Any) -> float:
-    """The median microseconds that the host spends on a call, with the device idle."""
+def time_on_host(call: Callable[[Any], Any], inputs: Any, calls: int) -> float:
+    """The median microseconds that the host spends on a call, in runs too short to fill the device's queue."""
 
     def measure() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        call(inputs)
+        for _ in range(calls):
+            call(inputs)
         return time.perf_counter() - start
 
-    return 1e6 * statistics.median(measure() for _ in range(21))
+    return 1e6 * statistics.median(measure() for _ in range(5)) / calls
 
 
 def scratch_in_torch(call: Callable[[Any], Any], inputs: Any) -> int:

@@ -25,6 +25,7 @@ from pallas_kernels.bridge.api import (
 )
 from pallas_kernels.bridge.dispatch import force_dlpack
 from pallas_kernels.bridge.dlpack import to_jax, to_torch, wrap
+from pallas_kernels.bridge.warm import warm_up
 from pallas_kernels.indexer.api import scratch_bytes
 from pallas_kernels.records import (
     KdaRing,
@@ -72,5 +73,6 @@ __all__ = [
     "to_jax",
     "to_torch",
     "top_k",
+    "warm_up",
     "wrap",
 ]

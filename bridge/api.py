@@ -8,6 +8,7 @@ cannot share; kernels launched directly never copy.
 tensor joined along the first axis.
 """
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from pallas_kernels.blocks import op as blocks
 from pallas_kernels.blocks import split as splitting
 from pallas_kernels.bridge import ranks
+from pallas_kernels.bridge.custom_ops import define
 from pallas_kernels.bridge.dispatch import TorchFrontend, call
 from pallas_kernels.fp4 import op as fp4
 from pallas_kernels.fp4 import writer_op as writer
@@ -25,9 +27,17 @@ from pallas_kernels.op import Implementation
 from pallas_kernels.records import KdaScratch, KdaState, KdaWeights, RmsNorm, Rope, Selection, Table
 from pallas_kernels.topk.op import TOP_K
 
+
+def _shared(group: Any, rank: int | None, world: int | None) -> Callable[..., Any]:
+    """Stands for `call` when an indexer layer's rows are shared among ranks."""
+    shared = ranks.of(group, rank, world)
+    return lambda op, *how, rank, world, **given: sharding.select(TorchFrontend(*how), op, shared, **given)
+
+
 # fmt: off
 
 
+@define(TOP_K, results=3)
 def top_k(
     scores: Tensor, k: int, lengths: Tensor | None = None, *, starts: Tensor | None = None, return_values: bool = False,
     offsets: Tensor | None = None, table: Table | None = None,
@@ -40,6 +50,7 @@ def top_k(
     )
 
 
+@define(writer.QUANTIZE_FP4, results=2)
 def quantize_fp4(
     x: Tensor, *, ties: Literal["even", "zero"] = "even", implementation: Implementation = None, copy: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -47,6 +58,7 @@ def quantize_fp4(
     return call(writer.QUANTIZE_FP4, implementation, copy, x=x, ties=ties, out=None)
 
 
+@define(writer.DEQUANTIZE_FP4, results=1)
 def dequantize_fp4(
     payload: Tensor, scales: Tensor, *, implementation: Implementation = None, copy: bool = False
 ) -> Tensor:
@@ -54,6 +66,7 @@ def dequantize_fp4(
     return call(writer.DEQUANTIZE_FP4, implementation, copy, payload=payload, scales=scales, out=None)
 
 
+@define(writer.STORE_FP4_KEYS, results=0)
 def store_fp4_keys(
     cache: Tensor, keys: Tensor, slots: Tensor, *, ties: Literal["even", "zero"] = "even",
     rope: Rope | None = None, norm: RmsNorm | None = None, skip_slot: int | None = None, distinct: bool = False,
@@ -66,6 +79,7 @@ def store_fp4_keys(
     )
 
 
+@define(writer.PREPARE_FP4_QUERIES, results=2)
 def prepare_fp4_queries(
     q: Tensor, weights: Tensor, *, rope: Rope, weight_scale: float,
     out: tuple[Tensor, Tensor] | None = None, implementation: Implementation = None, copy: bool = False,
@@ -77,6 +91,7 @@ def prepare_fp4_queries(
     )
 
 
+@define(fp4.FP4_SCORES, results=1)
 def fp4_scores(
     q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None, *,
     candidates: Tensor | None = None, fill: bool = True, positions: Tensor | None = None,
@@ -91,6 +106,7 @@ def fp4_scores(
     )
 
 
+@define(indexer.BEST_CANDIDATES, results=1)
 def best_candidates(
     scores: Tensor, lengths: Tensor, *, num_candidates: int = 2048,
     out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
@@ -102,6 +118,7 @@ def best_candidates(
     )
 
 
+@define(indexer.SELECT_DENSE, results=2)
 def select_dense(
     q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None, *, k: int = 512,
     positions: Tensor | None = None, layer: int | Tensor | None = None,
@@ -110,13 +127,15 @@ def select_dense(
     out: Selection | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> Selection:
     """See `pallas_kernels.select_dense`."""
-    return sharding.select(
-        TorchFrontend(implementation, copy), indexer.SELECT_DENSE, ranks.of(group, rank, world), q=q,
+    select = call if group is rank is world is None else _shared(group, rank, world)
+    return select(
+        indexer.SELECT_DENSE, implementation, copy, q=q, rank=0, world=1,
         weights=weights, cache=cache, table=table, lengths=lengths, k=k, positions=positions, layer=layer,
         rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget, out=out,
     )
 
 
+@define(indexer.SELECT_AND_PUBLISH, results=3)
 def select_and_publish(
     q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None, *, k: int = 512,
     num_candidates: int = 2048, positions: Tensor | None = None, layer: int | Tensor | None = None,
@@ -125,14 +144,16 @@ def select_and_publish(
     out: tuple[Selection, Tensor] | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> tuple[Selection, Tensor]:
     """See `pallas_kernels.select_and_publish`."""
-    return sharding.select(
-        TorchFrontend(implementation, copy), indexer.SELECT_AND_PUBLISH, ranks.of(group, rank, world), q=q,
+    select = call if group is rank is world is None else _shared(group, rank, world)
+    return select(
+        indexer.SELECT_AND_PUBLISH, implementation, copy, q=q, rank=0, world=1,
         weights=weights, cache=cache, table=table, lengths=lengths, k=k, positions=positions, layer=layer,
         rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget, out=out,
         num_candidates=num_candidates,
     )
 
 
+@define(indexer.SELECT_FROM_CANDIDATES, results=2)
 def select_from_candidates(
     q: Tensor, weights: Tensor, cache: Tensor, table: Table, lengths: Tensor | None = None,
     candidates: Tensor | None = None, *, k: int = 512, is_sorted: bool = False,
@@ -142,14 +163,16 @@ def select_from_candidates(
     out: Selection | None = None, implementation: Implementation = None, copy: bool = False,
 ) -> Selection:
     """See `pallas_kernels.select_from_candidates`."""
-    return sharding.select(
-        TorchFrontend(implementation, copy), indexer.SELECT_FROM_CANDIDATES, ranks.of(group, rank, world), q=q,
+    select = call if group is rank is world is None else _shared(group, rank, world)
+    return select(
+        indexer.SELECT_FROM_CANDIDATES, implementation, copy, q=q, rank=0, world=1,
         weights=weights, cache=cache, table=table, lengths=lengths, k=k, positions=positions, layer=layer,
         rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget, out=out,
         candidates=candidates, is_sorted=is_sorted,
     )
 
 
+@define(tails.KEEP_TAILS, results=1)
 def keep_tails(
     candidates: Tensor, row_starts: Tensor, tail_starts: Tensor, *, rows: int,
     out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
@@ -161,6 +184,7 @@ def keep_tails(
     )
 
 
+@define(blocks.SELECT_BLOCKS, results=1)
 def select_blocks(
     q: Tensor, keys: Tensor, table: Table, lengths: Tensor, *, k: int = 16, block_size: int = 128,
     init_blocks: int = 0, local_blocks: int = 1, score: Literal["max", "lse"] = "max", scale: float | None = None,
@@ -177,6 +201,7 @@ def select_blocks(
     )
 
 
+@define(blocks.BLOCK_SCORES, results=1)
 def block_scores(
     q: Tensor, keys: Tensor, table: Table, lengths: Tensor, *, block_size: int = 128,
     init_blocks: int = 0, local_blocks: int = 1, score: Literal["max", "lse"] = "max", scale: float | None = None,
@@ -192,6 +217,7 @@ def block_scores(
     )
 
 
+@define(blocks.LOCAL_BEST_BLOCKS, results=1)
 def local_best_blocks(
     scores: Tensor, *, k: int = 16, rank: int | Tensor = 0, world: int = 1, replicas: int = 1,
     out: Tensor | None = None, implementation: Implementation = None, copy: bool = False,
@@ -203,6 +229,7 @@ def local_best_blocks(
     )
 
 
+@define(blocks.MERGE_BEST_BLOCKS, results=1)
 def merge_best_blocks(
     candidates: Tensor, *, out: Tensor | None = None, implementation: Implementation = None, copy: bool = False
 ) -> Tensor:
@@ -210,6 +237,7 @@ def merge_best_blocks(
     return call(blocks.MERGE_BEST_BLOCKS, implementation, copy, candidates=candidates, out=out)
 
 
+@define(kda.KDA_VERIFY, results=1)
 def kda_verify(
     qkv: Tensor, gate: Tensor, beta: Tensor, weights: KdaWeights, state: KdaState, slots: Tensor, scratch: KdaScratch,
     *, lower_bound: float | None, scratch_rows: Tensor | None = None, ring_rows: Tensor | None = None,
@@ -225,6 +253,7 @@ def kda_verify(
     )
 
 
+@define(kda.KDA_COMMIT, results=0)
 def kda_commit(
     state: KdaState, scratch: KdaScratch, slots: Tensor, accepted: Tensor, *,
     scratch_rows: Tensor | None = None, ring_rows: Tensor | None = None,
@@ -238,6 +267,7 @@ def kda_commit(
     )
 
 
+@define(kda.KDA_DECODE, results=1)
 def kda_decode(
     qkv: Tensor, gate: Tensor, beta: Tensor, weights: KdaWeights, state: KdaState, slots: Tensor, *,
     lower_bound: float | None, norm_gate: Tensor | None = None, norm_eps: float = 1e-5, round_conv: bool = True,

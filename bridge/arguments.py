@@ -12,26 +12,38 @@ import torch
 from pallas_kernels import records
 from pallas_kernels.gpu.kernel import Buffer
 
+_TENSOR = torch.Tensor
 _RECORDS = frozenset(x for x in vars(records).values() if dataclasses.is_dataclass(x))
 
 
-def describe(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:
-    """Appends all that a launch plan depends on to `key`, and the tensors to `tensors`. Runs on every call."""
+def outline(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:
+    """Appends the tensors to `tensors`, and all else to `key`. Runs on every call."""
     for x in values:
+        key.append(kind := type(x))
         if x is None:
-            key.append(None)
-        elif isinstance(x, torch.Tensor):
+            continue
+        if kind is _TENSOR:
             tensors.append(x)
-            key += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
-        elif (kind := type(x)) in _RECORDS or kind is tuple:
-            key.append(kind)
-            describe(x if kind is tuple else x.__dict__.values(), key, tensors)
+        elif kind in _RECORDS:
+            outline(x.__dict__.values(), key, tensors)
+        elif kind is tuple:
+            key.append(len(x))
+            outline(x, key, tensors)
         else:
-            key += (kind, x)
+            (tensors if kind is not int and isinstance(x, _TENSOR) else key).append(x)
+
+
+def layouts(tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+    """All that a launch plan depends on, beside the outline."""
+    return tuple((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in tensors)
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    return dtype if isinstance(dtype, torch.dtype) else getattr(torch, jnp.dtype(dtype).name)
 
 
 def convert(arguments: dict[str, Any], tensor: Callable[[str, torch.Tensor], Any]) -> dict[str, Any]:
-    """Replaces each tensor with `tensor(its name, it)`, in the order of `describe`."""
+    """Replaces each tensor with `tensor(its name, it)`, in the order of `outline`."""
 
     def walk(name: str, x: Any) -> Any:
         if isinstance(x, torch.Tensor):

@@ -1,43 +1,21 @@
 """Launches an op's kernels on torch's current stream, over the tensors' own memory."""
 
-import array
 import dataclasses
 import functools
-import threading
+import itertools
+import operator
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import torch
 
-from pallas_kernels.gpu import compiler, unstable
+from pallas_kernels.bridge import arguments, loading, runtime
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.interpreter import interpret
 from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher
 from pallas_kernels.gpu.machine import Region
-
-_compiling = threading.Lock()
-_this_thread = threading.local()
-
-
-@functools.cache
-def describe_device(index: int) -> Device:
-    found: Any = torch.cuda.get_device_properties(index)
-    return Device(
-        found.name, (found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin
-    )
-
-
-@functools.cache
-def _entry(kernel: Kernel, index: int) -> unstable.Entry:
-    return compiler.compile_kernel(kernel, describe_device(index), index)
-
-
-def _bind_context(index: int) -> None:
-    """The driver launches into the thread's current context, which a new thread lacks until a runtime call."""
-    if not hasattr(_this_thread, "bound"):
-        torch.cuda.mem_get_info(index)
-        _this_thread.bound = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +29,11 @@ class Step:
 class Recorder(Launcher):
     """Notes an op's launches. A buffer's handle is its place among the call's tensors, then the new buffers."""
 
-    passes_sizes = overlaps = True
+    passes_sizes = True
 
     def __init__(self, device: Device, tensors: int) -> None:
         super().__init__(device)
-        self.tensors = tensors
+        self.tensors, self.overlaps = tensors, device.capability >= (9, 0)
         self.allocated: list[Buffer] = []
         self.steps: list[Step] = []
         self.reserved = 0
@@ -71,58 +49,78 @@ class Recorder(Launcher):
         self.steps.append(Step(kernel, sizes, inputs, outputs))
 
 
+def _assembler(results: Any) -> Callable[[list[Any]], Any]:
+    """Gives a call's tensors the structure of its results."""
+    if isinstance(results, Buffer):
+        return operator.itemgetter(results.handle)
+    if results is None:
+        return lambda _: None
+    if isinstance(results, tuple):
+        first, second = map(_assembler, results)
+        return lambda tensors: (first(tensors), second(tensors))
+    kind, members = type(results), list(map(_assembler, vars(results).values()))
+    return lambda tensors: kind(*[member(tensors) for member in members])
+
+
 class Plan:
     """The allocations and launches of an op for one combination of shapes, strides and options."""
 
-    def __init__(self, recorder: Recorder, results: Any, device: torch.device, interpreted: bool) -> None:
-        self.device, self.steps = device, recorder.steps
-        self.tree: Any
-        leaves, self.tree = jax.tree.flatten(results)
-        self.results = [buffer.handle for buffer in leaves]
-        # Results are tensors of their own. All other buffers are parts of one, which is freed on return.
-        self.new: list[tuple[tuple[int, ...], torch.dtype] | int] = []
-        self.scratch_bytes = 0
-        for buffer in recorder.allocated:
-            if buffer in leaves:
-                self.new.append((buffer.shape, getattr(torch, buffer.dtype.name)))
-            else:
-                self.new.append(self.scratch_bytes)
-                self.scratch_bytes += -(-buffer.span // 256) * 256 or 256
-        self.scratch_bytes = max(self.scratch_bytes, recorder.reserved)
-        self.enqueue: Callable[[list[int]], None] = self._interpret
-        if not interpreted:
-            with _compiling, torch.cuda.device(device):
-                _bind_context(device.index)
-                self.launches = [
-                    (
-                        _entry(step.kernel, device.index),
-                        array.array("Q", step.sizes),
-                        [x.handle for x in step.inputs + step.outputs],
-                    )
-                    for step in self.steps
-                ]
-            self.enqueue = self._launch
+    def __init__(self, recorder: Recorder, out: Any, tensors: list[Any], interpreted: bool) -> None:
+        self.device, self.steps, self.interpreted = tensors[0].device, recorder.steps, interpreted
+        self.index, self.assemble, self.matches = self.device.index, _assembler(out), runtime.matcher(tensors)
+        self.misalignments = [x.data_ptr() & 15 for x in tensors]
+        # Results are tensors of their own, and come first. The other buffers are parts of one, freed on return.
+        results = [x for x in recorder.allocated if x in jax.tree.leaves(out)]
+        self.new = [(x.shape, x.strides, arguments.torch_dtype(x.dtype)) for x in results]
+        sizes = [-(-x.span // 256) * 256 or 256 for x in recorder.allocated[len(results) :]]
+        self.offsets = list(itertools.accumulate(sizes, initial=0))[:-1]
+        self.scratch_bytes = max(sum(sizes), recorder.reserved)
 
-    def __call__(self, tensors: list[Any]) -> Any:
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device) if self.scratch_bytes else None
+    @property
+    def kernels(self) -> list[tuple[Kernel, int]]:
+        return [] if self.interpreted else [(step.kernel, self.index) for step in self.steps]
+
+    @functools.cached_property
+    def _launches(self) -> list[tuple[Any, bytes, Callable[..., bytes], Callable[[list[int]], Any]]]:
+        """For each kernel: its entry, its sizes, and how to pack and to pick its addresses."""
+        loading.load(self.kernels)
+        launches = []
+        for step, key in zip(self.steps, self.kernels, strict=True):
+            handles = [x.handle for x in step.inputs + step.outputs]
+            sizes, pack = struct.pack(f"{len(step.sizes)}Q", *step.sizes), struct.Struct(f"{len(handles)}Q").pack
+            launches.append((loading.entries[key], sizes, pack, operator.itemgetter(*handles)))
+        return launches  # type: ignore[return-value]
+
+    def pretend(self, tensors: list[Any]) -> Any:
+        """The results, as zeros."""
+        return self.assemble(
+            tensors + [torch.zeros(shape, dtype=dtype, device=self.device) for shape, _, dtype in self.new]
+        )
+
+    def _allocate(self, empty: Callable[..., torch.Tensor], tensors: list[Any], addresses: list[int]) -> Any:
+        """Returns the scratch, for the caller to hold until it has launched."""
+        scratch = empty((self.scratch_bytes,), (1,), torch.uint8) if self.scratch_bytes else None
         for new in self.new:
-            tensor: Any = scratch if isinstance(new, int) else torch.empty(new[0], dtype=new[1], device=self.device)
-            tensors.append(tensor)
-            addresses.append(tensor.data_ptr() + (new if isinstance(new, int) else 0))
-        self.enqueue(addresses)
-        return self.tree.unflatten([tensors[i] for i in self.results])
+            tensors.append(tensor := empty(*new))
+            addresses.append(tensor.data_ptr())
+        if scratch is not None:
+            addresses += map(scratch.data_ptr().__add__, self.offsets)
+        return scratch
 
-    def _launch(self, addresses: list[int]) -> None:
-        index = self.device.index
-        if torch._C._cuda_getDevice() != index:
-            with torch.cuda.device(index):
-                return self._launch(addresses)
-        _bind_context(index)
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        for entry, sizes, handles in self.launches:
-            arguments = sizes + array.array("Q", [addresses[i] for i in handles])
-            entry(stream, arguments.buffer_info()[0])
+    def __call__(self, tensors: list[Any], addresses: list[int]) -> Any:
+        if self.interpreted:
+            _scratch = self._allocate(lambda shape, _, dtype: torch.empty(shape, dtype=dtype), tensors, addresses)
+            self._interpret(addresses)
+            return self.assemble(tensors)
+        if runtime.current_device() != (index := self.index):
+            with runtime.on_device(index):
+                return self(tensors, addresses)
+        runtime.bind_context(index)
+        launches, stream = self._launches, runtime.current_stream(index)
+        _scratch = self._allocate(runtime.empty_on_current_device, tensors, addresses)
+        for entry, sizes, pack, pick in launches:
+            entry(stream, sizes + pack(*pick(addresses)))
+        return self.assemble(tensors)
 
     def _interpret(self, addresses: list[int]) -> None:
         for step in self.steps:

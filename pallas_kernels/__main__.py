@@ -1,11 +1,11 @@
-"""Says which implementation runs on this machine and why, or runs the demo."""
+"""Reports the device, the versions and the implementation that each op will use, or runs the demo."""
 
 import argparse
 
 import jax
 
 import pallas_kernels as pk
-from pallas_kernels import demo
+from pallas_kernels import demo, report
 
 
 def main() -> None:
@@ -18,11 +18,12 @@ def main() -> None:
     )
     arguments = parser.parse_args()
 
+    if arguments.command != "demo":
+        print("\n".join(report.lines()))
+        return
     implementation, reason = pk.default_implementation()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     print(f"Implementation: {implementation} ({reason})")
-    if arguments.command != "demo":
-        return
     requests, context = (8, 131072) if implementation == "pallas" else (2, 20000)
     if implementation == "xla" and arguments.context is None:
         print("No kernel runs here, so the demo uses plain XLA on a shorter context.")

@@ -47,6 +47,6 @@ __all__ = [
 def default_implementation() -> tuple[Literal["pallas", "xla"], str]:
     """What `implementation=None` runs on JAX's default device for an op that has kernels, and why."""
     target, obstacle = dispatch.find_target()
-    return (
-        ("xla", obstacle or "") if obstacle or target is None else ("pallas", f"{target.device.name} is a Hopper GPU")
-    )
+    if obstacle or target is None:
+        return "xla", obstacle or ""
+    return "pallas", f"{target.device.name} is {target.device.architecture}"

@@ -76,7 +76,7 @@ def _run(op: Op, target: Target | None, tree: Any, statics: tuple[Any, ...], upd
     if target is None or op.launch is None:
         return op.reference(**arguments(lambda x: x))
     launcher = JaxLauncher(target.device, target.interpreted)
-    return jax.tree.map(launcher.result, op.launch(launcher, **buffers, out=None))
+    return jax.tree.map(launcher.result, op.returned(op.launch_into(launcher, **buffers, out=None), buffers))
 
 
 def _swap(results: Any) -> Any:

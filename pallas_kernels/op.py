@@ -4,21 +4,42 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
+from pallas_kernels.gpu.kernel import Launcher
+
+type Empty = Callable[[tuple[int, ...], Any], Any]
 type Implementation = Literal["pallas", "xla"] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """All three functions take the public function's arguments by keyword; the first two get `Buffer`s for arrays."""
+    """The functions take the public one's arguments by keyword; `check` and `launch` get `Buffer`s for arrays."""
 
     name: str
     check: Callable[..., None]
     """Raises unless the arguments are valid for every implementation. Also gets `out`."""
-    launch: Callable[..., Any] | None
-    """Given a `Launcher` and `out` too, launches the kernels and returns the results. None if there are no kernels."""
+    results: Callable[..., Any]
+    """Given `empty(shape, dtype)` too, makes the new results with it, in order. It reads only shapes and options."""
+    launch: Callable[..., None] | None
+    """Given a `Launcher` and `out` too, launches the kernels. None if there are none."""
     reference: Callable[..., Any]
     updates: str | None = None
     """The argument whose new value the op returns: alone, or as the second of a pair."""
+
+    def launch_into(self, launcher: Launcher, out: Any, **arguments: Any) -> Any:
+        """Returns `out`, made if it is None."""
+        assert self.launch
+        out = out or self.results(launcher.empty, **arguments)
+        self.launch(launcher, out=out, **arguments)
+        return out
+
+    def returned(self, out: Any, arguments: dict[str, Any]) -> Any:
+        if self.updates is None:
+            return out
+        return arguments[self.updates] if out is None else (out, arguments[self.updates])
+
+
+def no_results(empty: Empty, /, **_: Any) -> None:
+    """For an op that only updates."""
 
 
 class Frontend(Protocol):

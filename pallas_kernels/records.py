@@ -67,7 +67,7 @@ class Rope:
     """Turns the last 64 elements of each vector, as adjacent pairs `(a, b)`, to `(a cos - b sin, a sin + b cos)`.
 
     Attributes:
-        table: float32 `[positions, 64]` with cosine and sine in turn, or the same as complex64 `[positions, 32]`.
+        table: float32 `[positions, 64]` with cosine and sine in turn: the real view of a complex table.
         positions: int32 or int64; each token's position. One outside the table takes its nearest row.
         ratio: Tokens per key. A position is first rounded down to a multiple of it.
     """

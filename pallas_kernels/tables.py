@@ -52,7 +52,9 @@ def capacity(table: Table) -> Value:
     if isinstance(table, SlotList):
         return max(table.slots.shape[0], 1) if table.capacity is None else table.capacity
     width = entries(table).shape[1]
-    return width * table.page_size if isinstance(table, PageTable) else lanes.divide_up(width, table.ratio)
+    if isinstance(table, PageTable):
+        return width * table.page_size
+    return lanes.divide_up(width, table.ratio) if isinstance(table.slots, Global) else -(-width // table.ratio)
 
 
 def check(table: Any, rows: int) -> None:

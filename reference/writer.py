@@ -34,7 +34,7 @@ def _rotate_onto_grid(x: jax.Array, rope: Rope) -> jax.Array:
     """RoPE and stage 1, for float32 `[tokens, heads, 128]`."""
     positions = jnp.clip(jnp.clip(rope.positions, 0, 2**31 - 1) // rope.ratio * rope.ratio, max=len(rope.table) - 1)
     angles = jnp.asarray(rope.table)[positions, None]
-    cos, sin = (angles.real, angles.imag) if jnp.iscomplexobj(angles) else (angles[..., ::2], angles[..., 1::2])
+    cos, sin = angles[..., ::2], angles[..., 1::2]
     a, b = x[..., 64::2], x[..., 65::2]
     turned = to_bf16(jnp.stack([a * cos - b * sin, a * sin + b * cos], -1)).reshape(*x.shape[:2], 64)
     groups = jnp.concatenate([x[..., :64], turned], -1).reshape(*x.shape[:2], 4, 32)

@@ -1,8 +1,13 @@
-"""One suite for every host: kernels run on the GPU if there is a Hopper one, and in the interpreter if not."""
+"""One suite for every host: kernels run on the GPU if there is one, and in the interpreter if not."""
 
+import contextlib
+import dataclasses
 import os
+import tempfile
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "PALLAS_KERNELS_CACHE_DIR" not in os.environ:  # Workers inherit it, and so share what they compile.
+    os.environ["PALLAS_KERNELS_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 
 import hypothesis
 import pytest
@@ -10,6 +15,7 @@ import torch
 from support import ON_GPU, SMALL_GPU, Ops
 
 from pallas_kernels import dispatch
+from pallas_kernels.gpu.devices import EXAMPLES
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -22,13 +28,17 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--arch", choices=EXAMPLES, help="use this architecture's instructions and launch shapes")
+
+
 def pytest_report_header():
     return f"kernels run {'on the GPU' if ON_GPU else 'in the interpreter; tests that need a GPU are skipped'}"
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a GPU")
 
 
 def pytest_runtest_teardown():
@@ -36,13 +46,13 @@ def pytest_runtest_teardown():
 
 
 @pytest.fixture
-def kernels():
-    """Makes `implementation="pallas"` work on this host."""
-    if ON_GPU:
+def kernels(request):
+    """Makes `implementation="pallas"` work on this host. A test may name an architecture as its parameter."""
+    device = EXAMPLES.get(getattr(request, "param", request.config.getoption("--arch")))
+    if not ON_GPU:
+        device = dataclasses.replace(device or SMALL_GPU, multiprocessors=SMALL_GPU.multiprocessors)
+    with dispatch.targeting(device, interpreted=not ON_GPU) if device else contextlib.nullcontext():
         yield
-    else:
-        with dispatch.targeting(SMALL_GPU, interpreted=True):
-            yield
 
 
 @pytest.fixture(params=["jax", "torch"])

@@ -1,12 +1,12 @@
 """Compiles kernels to machine code through a stub driver, and launches each into it. Run by `test_compile`.
 
-`python tests/offline.py NAME...` prints the assembler's report on the named cases' kernels.
+`python tests/offline.py sm80|sm90|sm100|sm120 NAME...` prints the assembler's report on the named cases' kernels.
 """
 
-import array
 import ctypes
 import os
 import pathlib
+import struct
 import subprocess
 import sys
 import tempfile
@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import pallas_kernels as pk
 from pallas_kernels import dispatch
 from pallas_kernels.bridge.direct import Recorder
-from pallas_kernels.gpu import compiler
-from pallas_kernels.gpu.devices import H100
+from pallas_kernels.gpu import compiler, unstable
+from pallas_kernels.gpu.devices import EXAMPLES, H100
 
 
 class Launch(ctypes.Structure):
@@ -110,7 +110,7 @@ CASES = {
     "queries": (
         lambda q, weights, rope: pk.prepare_fp4_queries(q, weights, rope=rope, weight_scale=1 / 64),
         *layer(64)[:2],
-        pk.Rope(shaped("complex64", 9999, 32), shaped("int32", 64)),
+        pk.Rope(shaped("float32", 9999, 64), shaped("int32", 64)),
     ),
     "best_candidates": (pk.best_candidates, shaped("float32", 4, 131072), shaped("int32", 4)),
     "top_k_one_row": top_k("float32", 1, 131072, 512),
@@ -134,14 +134,19 @@ CASES = {
     "kda_replay": kda("commit", "bfloat16", 128, 8, ring=True),
 }
 
+EACH_KERNEL = [
+    *("source", "verify", "consumer", "best_candidates", "top_k_widest", "tails", "store_few", "quantize", "queries"),
+    *("blocks_of_drafts", "blocks_local_best", "blocks_merge", "kda_decode", "kda_ring", "kda_replay"),
+]
 
-def record(function, *arguments):
+
+def record(device, function, *arguments):
     """The launches that the bridge would make for a JAX call."""
-    recorder = Recorder(H100, 0)
+    recorder = Recorder(device, 0)
 
     def note(op, implementation, **given):
         as_buffer = lambda x: recorder.empty(x.shape, x.dtype) if hasattr(x, "shape") else x  # noqa: E731
-        op.launch(recorder, **jax.tree.map(as_buffer, given), out=None)
+        op.launch_into(recorder, **jax.tree.map(as_buffer, given), out=None)
 
     original, dispatch.call = dispatch.call, note
     try:
@@ -151,21 +156,23 @@ def record(function, *arguments):
     return recorder.steps
 
 
-def load_stub():
+def load_stub(device=H100):
     with tempfile.TemporaryDirectory() as folder:
         source, library = pathlib.Path(__file__).with_name("driver_stub.c"), f"{folder}/libcuda.so.1"
         subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
-        return ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+        driver = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    ctypes.c_int.in_dll(driver, "architecture").value = int(device.architecture[2:])
+    return driver
 
 
-def compile_and_launch(step, driver):
+def compile_and_launch(device, step, driver):
     kernel, launch = step.kernel, Launch.in_dll(driver, "last_launch")
-    entry = compiler.compile_kernel(kernel, H100, 0)
-    arguments = array.array("Q", step.sizes + [256] * len(step.inputs + step.outputs))
-    entry(0x5150, arguments.buffer_info()[0])
-    assert launch.stream == 0x5150
+    entry = unstable.load_module(compiler.lower(kernel, device), 0)
+    arguments = [0xA5 << 32] * len(step.sizes + step.inputs + step.outputs)
+    entry(0x5150, struct.pack(f"{len(arguments)}Q", *arguments))
+    assert (launch.stream, ctypes.c_long.in_dll(driver, "first_argument").value) == (0x5150, arguments[0])
     assert (launch.grid[0] * launch.grid[1], launch.block[0]) == (kernel.grid * kernel.cluster, kernel.threads)
-    assert launch.shared <= H100.shared_bytes
+    assert launch.shared <= device.shared_bytes
     print(
         f"launched {kernel.body.__name__}: {kernel.grid} x {kernel.threads} threads, {launch.shared} bytes", flush=True
     )
@@ -173,7 +180,7 @@ def compile_and_launch(step, driver):
 
 if __name__ == "__main__":
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
-    stub = load_stub()
-    for name in sys.argv[1:]:
-        for launched in record(*CASES[name]):
-            compile_and_launch(launched, stub)
+    stub = load_stub(target := EXAMPLES[sys.argv[1]])
+    for name in sys.argv[2:]:
+        for launched in record(target, *CASES[name]):
+            compile_and_launch(target, launched, stub)

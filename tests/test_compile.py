@@ -4,19 +4,32 @@ import re
 
 import jax
 import pytest
-from offline import CASES
-from support import ROOT, run_python
+from offline import CASES, EACH_KERNEL, record
+from support import ON_GPU, ROOT, run_python
 
 from pallas_kernels import dispatch
 from pallas_kernels.gpu import unstable
-from pallas_kernels.gpu.devices import H100
+from pallas_kernels.gpu.devices import EXAMPLES, H100
+
+RUNS = {"sm90": EACH_KERNEL, "sm90-more": [name for name in CASES if name not in EACH_KERNEL]}
+RUNS |= dict.fromkeys(["sm80", "sm100", "sm120"], EACH_KERNEL)
 
 
-@pytest.mark.parametrize("names", [list(CASES)[i::2] for i in range(2)], ids=["even", "odd"])
-def test_kernels_compile_without_spills_and_launch(names):
-    if obstacle := unstable.direct_launch_obstacle():
-        pytest.skip(obstacle)
-    log = run_python(ROOT / "tests" / "offline.py", *names, JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_SASS="1")
+@pytest.mark.parametrize("device", EXAMPLES.values(), ids=EXAMPLES)
+def test_the_short_list_has_every_kernel_and_all_fit_the_device(device):
+    bodies = {name: {step.kernel.body for step in record(device, *case)} for name, case in CASES.items()}
+    assert set().union(*map(bodies.get, EACH_KERNEL)) == set().union(*bodies.values())
+
+
+@pytest.mark.skipif(ON_GPU, reason="the stub driver stands in for a GPU")
+@pytest.mark.parametrize("run", RUNS)
+def test_kernels_compile_without_spills_and_launch(run):
+    """Also on a JAX that the bridge does not know yet, which then has to have the newest signature that it does."""
+    names, device = RUNS[run], EXAMPLES[run.removesuffix("-more")]
+    log = run_python(
+        ROOT / "tests" / "offline.py", device.architecture, *names, JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_SASS="1"
+    )
+    assert set(re.findall(r"for '(sm_\d+)a?'", log)) == {device.architecture.replace("sm", "sm_")}
     launched, registers = re.findall(r"launched (\w+): (\d+) x (\d+)", log), re.findall(r"Used (\d+) registers", log)
     assert len(launched) >= len(names)
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * len(launched)
@@ -24,9 +37,10 @@ def test_kernels_compile_without_spills_and_launch(names):
     assert "REDUX" in log and not re.findall(r"@!?U?P\d +REDUX.*", log)
     for (name, grid, threads), count in zip(launched, registers, strict=True):
         if "score" in name:  # Their fixed grids must be resident all at once, or they would run in two waves.
-            assert int(grid) // H100.multiprocessors * int(threads) * -(-int(count) // 8) * 8 <= 2**16, name
+            assert int(grid) // device.multiprocessors * int(threads) * -(-int(count) // 8) * 8 <= 2**16, name
 
 
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")
 @pytest.mark.parametrize("name", CASES)
 def test_a_jitted_op_is_nothing_but_its_kernels(name):
     function, *arguments = CASES[name]

@@ -94,10 +94,9 @@ def test_both_stages_halve_the_scale_of_a_group_that_rounds_to_three(ops):
 @given(st.integers(0, 999))
 def test_queries_match_the_reference(rows, heads, dtype, seed):
     arguments = vectors(seed, rows, heads), vectors(seed, rows, dtype=dtype)[:, :heads]
-    options = dict(rope=(turn := rope(seed, rows)), weight_scale=0.0123)
+    options = dict(rope=rope(seed, rows), weight_scale=0.0123)
     want = REFERENCE.prepare_fp4_queries(*arguments, **options)
     assert_same(Ops("torch").prepare_fp4_queries(*arguments, **options), want)
-    options["rope"] = pk.Rope(turn.table.view(np.complex64), turn.positions)
     assert_same(Ops("jax").prepare_fp4_queries(*arguments, **options), want)
 
 

@@ -26,8 +26,9 @@ class Config:
         return {"keys": WARPS * self.stages * stream.stage_words(itemsize)}
 
 
-def choose(launcher: Launcher, heads: int, group_rows: int, groups: int, world: int) -> Config:
+def choose(launcher: Launcher, heads: int, group_rows: int, groups: int, world: int, itemsize: int) -> Config:
     """A rank's share is short, and ends more evenly with less in flight."""
-    stages, prefetch = (2, 1) if world == 1 else (1, 2)
+    has_room = launcher.device.resident_blocks(WARPS * 2 * stream.stage_words(itemsize)) >= 2
+    stages, prefetch = (2, 1) if world == 1 and has_room else (1, 2)
     blocks, early = 2 * launcher.device.multiprocessors, launcher.overlaps and groups <= 32
     return Config(-(-heads * group_rows // 8), group_rows > 1, stages, blocks, prefetch * early)

@@ -29,6 +29,11 @@ def check_heads(name: str, heads: int) -> None:
         raise ValueError(f"{name} must have from 1 to {config.MAX_QUERIES} distinct heads in all, got {heads}")
 
 
+def scores_shape(q: Any, table: Any, block_size: int, world: int, replicas: int, **_: Any) -> tuple[int, ...]:
+    columns = -(-tables.capacity(table) // (block_size * world))
+    return *[world // replicas] * (q.ndim == 4), q.shape[-2], q.shape[-3], columns
+
+
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     q: Any
@@ -52,7 +57,6 @@ class Inputs:
         q = checks.array("q", self.q, _WIDE + _NARROW, *[self.world] * gathered, "rows", "heads", DIM)
         if self.replicas > 1 and not gathered:
             raise ValueError("replicas needs q as gathered from all ranks, [world, rows, heads, 128]")
-        check_heads("q", math.prod(self.head_axes))
         pool = self.pool()
         if not 0 < pool.shape[-2] < 2**31:
             raise ValueError(f"keys must hold from 1 to {2**31 - 1} slots, got {pool.shape[-2]}")
@@ -63,6 +67,7 @@ class Inputs:
         checks.integer("block_size", self.block_size, 1, 1024)
         if (blocks := -(-tables.capacity(self.table) // self.block_size)) > MAX_BLOCKS:
             raise ValueError(f"table must cover at most {MAX_BLOCKS} blocks of {self.block_size}, got {blocks}")
+        check_heads("q", math.prod(self.head_axes))
         checks.integer("init_blocks", self.init_blocks, 0, MAX_BLOCKS)
         checks.integer("local_blocks", self.local_blocks, 0, MAX_BLOCKS)
         if not isinstance(self.score, str) or self.score not in pooling.POOLS:
@@ -87,11 +92,11 @@ class Inputs:
 
     @property
     def head_axes(self) -> tuple[int, ...]:
-        return *[self.world // self.replicas] * (self.q.ndim == 4), self.q.shape[-2]
+        return scores_shape(**vars(self))[:-2]
 
     @property
     def columns(self) -> int:
-        return int(-(-tables.capacity(self.table) // (self.block_size * self.world)))
+        return scores_shape(**vars(self))[-1]
 
     @property
     def shard(self) -> Shard:
@@ -111,7 +116,7 @@ class Inputs:
             return
         factor = np.float32((self.scale or DIM**-0.5) * math.log2(math.e)).view(np.int32).item()
         grouped, size = self.groups(heads), keys.dtype.itemsize
-        chosen = config.choose(launcher, heads, grouped.size, bucket(grouped.count(self.rows)), self.world)
+        chosen = config.choose(launcher, heads, grouped.size, bucket(grouped.count(self.rows)), self.world, size)
         launcher.launch(
             scorer.score_blocks,
             dict(

@@ -6,16 +6,16 @@ from typing import Any
 
 from pallas_kernels import checks, reference, scalars
 from pallas_kernels.blocks import choice, merge
-from pallas_kernels.blocks.inputs import Inputs, check_heads, check_world
+from pallas_kernels.blocks.inputs import Inputs, check_heads, check_world, scores_shape
 from pallas_kernels.blocks.shard import MAX_BLOCKS
 from pallas_kernels.gpu.kernel import Buffer, Launcher
-from pallas_kernels.op import Op
+from pallas_kernels.op import Empty, Op
 from pallas_kernels.topk import config, select
 
 
 def _choose(
     launcher: Launcher, body: Callable[..., None], rows: int, scores: Buffer, out: Buffer, k: int, **rest: Any
-) -> Buffer:
+) -> None:
     heads = math.prod(scores.shape[:-2])
     chosen = config.choose_whole(launcher.device, rows * heads, scores.shape[-1] + (0 if scores.aligned else 3))
     if rows:
@@ -28,7 +28,6 @@ def _choose(
             cluster=chosen.cluster,
             shared=select.shared_words(chosen, k),
         )
-    return out
 
 
 def _check_select(k: Any, out: Any, **rest: Any) -> None:
@@ -38,29 +37,26 @@ def _check_select(k: Any, out: Any, **rest: Any) -> None:
     checks.output("out", out, "int32", *inputs.head_axes, inputs.rows, k)
 
 
-def _launch_select(launcher: Launcher, k: int, out: Buffer | None, **rest: Any) -> Buffer:
+def _launch_select(launcher: Launcher, k: int, out: Buffer, **rest: Any) -> None:
     inputs = Inputs(**rest)
     scores = launcher.empty((*inputs.head_axes, inputs.rows, -(-inputs.columns // 4) * 4), "float32")
     inputs.launch(launcher, scores, skip_up_to=k, fill=False)
-    out = out or launcher.empty((*scores.shape[:2], k), "int32")
-    return _choose(launcher, choice.choose_blocks, out.shape[1], scores, out, k, shard=inputs.shard)
+    _choose(launcher, choice.choose_blocks, out.shape[1], scores, out, k, shard=inputs.shard)
 
 
 def _check_scores(skip_up_to: Any, out: Any, **rest: Any) -> None:
     inputs = Inputs(**rest)
     inputs.check(may_be_gathered=True)
     checks.integer("skip_up_to", skip_up_to, 0, MAX_BLOCKS)
-    checks.output("out", out, "float32", *inputs.head_axes, inputs.rows, inputs.columns, exact=True)
+    checks.output("out", out, "float32", *scores_shape(**rest), exact=True)
 
 
-def _launch_scores(launcher: Launcher, skip_up_to: int, out: Buffer | None, **rest: Any) -> Buffer:
+def _launch_scores(launcher: Launcher, skip_up_to: int, out: Buffer, **rest: Any) -> None:
     inputs = Inputs(**rest)
-    out = out or launcher.empty((*inputs.head_axes, inputs.rows, inputs.columns), "float32")
     inputs.launch(launcher, out, skip_up_to, fill=True)
-    return out
 
 
-def _candidates_shape(scores: Buffer, k: int, world: int) -> tuple[int, ...]:
+def _candidates_shape(scores: Any, k: int, world: int) -> tuple[int, ...]:
     return *[world] * (scores.ndim == 4), *scores.shape[-3:-1], k, 2
 
 
@@ -84,12 +80,11 @@ def _check_local(scores: Any, k: Any, rank: Any, world: Any, replicas: Any, out:
 
 
 def _launch_local(
-    launcher: Launcher, scores: Buffer, k: int, rank: Any, world: int, replicas: int, out: Buffer | None
-) -> Buffer:
+    launcher: Launcher, scores: Buffer, k: int, rank: Any, world: int, replicas: int, out: Buffer
+) -> None:
     checks.unit_stride("scores", scores)
-    out = out or launcher.empty(_candidates_shape(scores, k, world), "int32")
     place = dict(rank=scalars.operand(rank), world=world, replicas=replicas, local_heads=scores.shape[-3])
-    return _choose(launcher, choice.choose_candidates, scores.shape[-2], scores, out, k, **place)
+    _choose(launcher, choice.choose_candidates, scores.shape[-2], scores, out, k, **place)
 
 
 def _check_merge(candidates: Any, out: Any) -> None:
@@ -99,9 +94,8 @@ def _check_merge(candidates: Any, out: Any) -> None:
     checks.output("out", out, "int32", heads, rows, k)
 
 
-def _launch_merge(launcher: Launcher, candidates: Buffer, out: Buffer | None) -> Buffer:
-    world, heads, rows, k, _ = candidates.shape
-    out = out or launcher.empty((heads, rows, k), "int32")
+def _launch_merge(launcher: Launcher, candidates: Buffer, out: Buffer) -> None:
+    world, heads, _, k, _ = candidates.shape
     chosen = merge.Config(world, k)
     if out.shape[1]:
         launcher.launch(
@@ -112,10 +106,25 @@ def _launch_merge(launcher: Launcher, candidates: Buffer, out: Buffer | None) ->
             threads=chosen.threads,
             shared=chosen.shared_words,
         )
-    return out
 
 
-SELECT_BLOCKS = Op("select_blocks", _check_select, _launch_select, reference.select_blocks)
-BLOCK_SCORES = Op("block_scores", _check_scores, _launch_scores, reference.block_scores)
-LOCAL_BEST_BLOCKS = Op("local_best_blocks", _check_local, _launch_local, reference.local_best_blocks)
-MERGE_BEST_BLOCKS = Op("merge_best_blocks", _check_merge, _launch_merge, reference.merge_best_blocks)
+def _ids(empty: Empty, /, q: Any, k: int, **_: Any) -> Any:
+    return empty((q.shape[1], q.shape[0], k), "int32")
+
+
+def _scores(empty: Empty, /, **arguments: Any) -> Any:
+    return empty(scores_shape(**arguments), "float32")
+
+
+def _candidates(empty: Empty, /, scores: Any, k: int, world: int, **_: Any) -> Any:
+    return empty(_candidates_shape(scores, k, world), "int32")
+
+
+def _merged(empty: Empty, /, candidates: Any, **_: Any) -> Any:
+    return empty(candidates.shape[1:4], "int32")
+
+
+SELECT_BLOCKS = Op("select_blocks", _check_select, _ids, _launch_select, reference.select_blocks)
+BLOCK_SCORES = Op("block_scores", _check_scores, _scores, _launch_scores, reference.block_scores)
+LOCAL_BEST_BLOCKS = Op("local_best_blocks", _check_local, _candidates, _launch_local, reference.local_best_blocks)
+MERGE_BEST_BLOCKS = Op("merge_best_blocks", _check_merge, _merged, _launch_merge, reference.merge_best_blocks)

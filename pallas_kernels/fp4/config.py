@@ -2,8 +2,10 @@
 
 import dataclasses
 
+from pallas_kernels import groups
 from pallas_kernels.fp4 import stream
 from pallas_kernels.fp4.decode import HEAD_DIM, weight_words
+from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import Launcher
 from pallas_kernels.records import Table
 
@@ -39,20 +41,30 @@ class Config:
 
 def for_rows(launcher: Launcher, heads: int, table: Table, rows: int, columns: int) -> Config:
     """Little work is cut finer, so that it still reaches every multiprocessor."""
+    device = launcher.device
+
+    def resident(tiles: int) -> int:
+        return device.resident_blocks(sum(Config(heads, tiles, 2, 0).shared_words.values()))
+
     # Unless launches overlap, starting the last two blocks of each multiprocessor costs a small job more than it gains.
     each = 4 if launcher.overlaps or rows * columns > 2**18 else 2
-    most_tiles = 4
-    if heads > 32 and not stream.has_runs(table):  # With an entry for each key, this needs over 128 registers.
+    most_tiles = 4 if resident(4) >= 3 else 2
+    if device.capability != (9, 0) or (heads > 32 and not stream.has_runs(table)):  # These need over 128 registers.
         each, most_tiles = min(each, 3), 2
-    blocks = each * launcher.device.multiprocessors
+    blocks = min(each, resident(most_tiles)) * device.multiprocessors
     tiles = 1 if rows * columns <= 64 * blocks else 2 if rows * columns <= 512 * blocks else most_tiles
     return Config(heads, tiles, 2, blocks, prefetch=launcher.overlaps and rows <= 8)
 
 
-def most_rows(heads: int) -> int:
-    return min(384 // heads, 12)
+def for_groups(device: Device, heads: int, rows: int) -> Config:
+    """A block of three warpgroups holds them to 168 registers, which are enough only with `wgmma`."""
+    warpgroups, most = (3, 4) if device.capability == (9, 0) else (2, 2)
+    batch, tiles = groups.even_size(rows, min(128 // heads, most)), 2 if device.shared_bytes > 2**17 else 1
+    return Config(heads, tiles, 2, device.multiprocessors, rows=rows, batch=batch, warpgroups=warpgroups)
 
 
-def for_groups(launcher: Launcher, heads: int, rows: int) -> Config:
-    batches = -(-rows // min(128 // heads, 4))
-    return Config(heads, 2, 2, launcher.device.multiprocessors, rows=rows, batch=-(-rows // batches), warpgroups=3)
+def most_rows(device: Device, heads: int, table: Table) -> int:
+    """As many as registers and shared memory hold."""
+    limit = 6 if device.capability != (9, 0) else 12 if stream.has_runs(table) else 8
+    sizes = range(min(384 // heads, limit), 0, -1)
+    return next(n for n in sizes if device.resident_blocks(sum(for_groups(device, heads, n).shared_words.values())))

@@ -90,7 +90,7 @@ def read_weights(weights: Shared, row: int, thread: Value, heads: int) -> list[V
 
 def multiply(keys: Sequence[Sequence[Value]], queries: Shared, heads: int) -> list[list[Value]]:
     """The rectified products of this quad's two keys with each head, as BF16 pairs."""
-    halves = tensor_core.dot_sm90(keys[0], keys[1], queries, heads)
+    halves = tensor_core.dot_shared(keys[0], keys[1], queries, heads)
     return [[lanes.round_to_pair(*pair, relu=True) for pair in zip(x[::2], x[1::2], strict=True)] for x in halves]
 
 

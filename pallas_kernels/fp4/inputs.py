@@ -8,6 +8,7 @@ from pallas_kernels.fp4 import config, group_scorer, scorer
 from pallas_kernels.fp4.context import BLOCK, SLOT_BYTES, Context
 from pallas_kernels.fp4.decode import HEAD_DIM
 from pallas_kernels.fp4.window import Window
+from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket, elementwise
 
 MAX_HEADS = 64
@@ -101,8 +102,8 @@ class Inputs:
             tables.operand(self.table), elementwise(lengths), self.lengths is None, elementwise(candidates), is_sorted
         )
 
-    def _groups(self) -> groups.Groups:
-        most = config.most_rows(self.q.shape[1])
+    def _groups(self, device: Device) -> groups.Groups:
+        most = config.most_rows(device, self.q.shape[1], self.table)
         if self.row_starts is not None:  # Some requests have more rows than the mean.
             size = min(2 * self._rows_each - 1, most)
             return groups.Groups(size, None, elementwise(self.row_starts))
@@ -122,7 +123,7 @@ class Inputs:
         cache = check_pages(self.cache, self.layer)
         if not self.rows:
             return
-        heads, grouped = self.q.shape[1], self._groups()
+        heads, grouped = self.q.shape[1], self._groups(launcher.device)
         operands = dict(
             q=self.q,
             weights=elementwise(self.weights),
@@ -137,7 +138,7 @@ class Inputs:
         )
         body: Any = scorer.fp4_score
         if context.candidates is None and grouped.size > 1:
-            body, chosen = group_scorer.fp4_score_groups, config.for_groups(launcher, heads, grouped.size)
+            body, chosen = group_scorer.fp4_score_groups, config.for_groups(launcher.device, heads, grouped.size)
             operands["groups"] = grouped
         else:
             work = (checks.MAX_WIDTH,) * 2 if self.is_prefill else (bucket(scores.shape[0]), bucket(scores.shape[1]))

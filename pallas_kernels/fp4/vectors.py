@@ -36,7 +36,7 @@ class Share:
         words = [
             w for i in range(count) for w in pointer.load(size, offset=i * vector.strides[0], where=where, other=0)
         ]
-        return words if size > 2 else [low | high << 16 for low, high in zip(words[::2], words[1::2], strict=True)]
+        return words if size == 4 else [low | high << 16 for low, high in zip(words[::2], words[1::2], strict=True)]
 
     def load(self, vector: Global, where: Value = True) -> Halves:
         words = [self._words(vector, half + self.lane * self.run, self.run, where) for half in (0, _HALF)]
@@ -49,8 +49,7 @@ class Share:
         return rope.table[lanes.least(position, rope.table.shape[0] - 1)]
 
     def load_angles(self, row: Global) -> Floats:
-        count = self.run * 4 // row.dtype.itemsize
-        return Floats(self._words(row, self.lane * count, count, True))
+        return Floats(self._words(row, self.lane * self.run, self.run, True))
 
     def normalise(self, x: Halves, weight: Halves, norm: RmsNorm) -> Halves:
         """The sum has one order, however many lanes share it."""

@@ -60,7 +60,7 @@ class _Part:
         vector_at(array, index).at(64 * lane).prefetch(where=exists & (lane < 2))
         if rope:
             row = self.share.angles(rope, token(index), exists)
-            row.at(lane * (128 // row.dtype.itemsize)).prefetch(where=lane < 2)
+            row.at(32 * lane).prefetch(where=lane < 2)
 
 
 def store_keys(

@@ -9,7 +9,7 @@ from pallas_kernels.fp4.context import SLOT_BYTES
 from pallas_kernels.fp4.decode import HEAD_DIM
 from pallas_kernels.fp4.inputs import check_cache, check_pages
 from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
-from pallas_kernels.op import Op
+from pallas_kernels.op import Empty, Op, no_results
 from pallas_kernels.records import RmsNorm, Rope
 
 _FLOATS = ["bfloat16", "float16", "float32"]
@@ -34,8 +34,7 @@ def _check_ties(ties: Any) -> None:
 
 def _check_rope(rope: Any, tokens: int) -> None:
     checks.record("rope", rope, Rope)
-    is_complex = isinstance(rope.table, Buffer) and rope.table.dtype.name == "complex64"
-    table = checks.array("rope.table", rope.table, ["float32", "complex64"], "positions", 32 if is_complex else 64)
+    table = checks.array("rope.table", rope.table, ["float32"], "positions", 64)
     if not table.shape[0]:
         raise ValueError("rope.table must have at least one position, got none")
     checks.array("rope.positions", rope.positions, checks.INDEX, tokens)
@@ -53,11 +52,9 @@ def _check_quantize(x: Any, ties: Any, out: None) -> None:
     _check_ties(ties)
 
 
-def _launch_quantize(launcher: Launcher, x: Buffer, ties: str, out: None) -> tuple[Buffer, Buffer]:
-    payload, scales = (launcher.empty((*x.shape[:-1], size), "uint8") for size in (HEAD_DIM // 2, 4))
-    operands = dict(x=x, payload=payload, scales=scales, ties=ties)
-    _launch(launcher, writer.quantize, math.prod(x.shape[:-1]), operands, writes=[payload, scales])
-    return payload, scales
+def _launch_quantize(launcher: Launcher, x: Buffer, ties: str, out: tuple[Buffer, Buffer]) -> None:
+    operands = dict(x=x, payload=out[0], scales=out[1], ties=ties)
+    _launch(launcher, writer.quantize, math.prod(x.shape[:-1]), operands, writes=out)
 
 
 def _check_dequantize(payload: Any, scales: Any, out: None) -> None:
@@ -94,7 +91,7 @@ def _check_store(
 
 def _launch_store(
     launcher: Launcher, cache: Buffer, keys: Buffer, skip_slot: int | None, layer: Any, out: None, **rest: Any
-) -> Buffer:
+) -> None:
     operands = dict(
         cache=(pages := check_pages(cache, layer)),
         page_size=pages.shape[-1] // SLOT_BYTES,
@@ -106,7 +103,6 @@ def _launch_store(
     shared = {} if rest["distinct"] else repeats.SHARED_WORDS
     _launch(launcher, writer.store_keys, keys.shape[0], operands, writes=[], updates=[pages], shared=shared)
     cache.handle = pages.handle
-    return cache
 
 
 def _check_queries(q: Any, weights: Any, rope: Any, weight_scale: Any, out: Any) -> None:
@@ -121,15 +117,29 @@ def _check_queries(q: Any, weights: Any, rope: Any, weight_scale: Any, out: Any)
         checks.output("out[1]", out[1], "bfloat16", rows, heads, exact=True)
 
 
-def _launch_queries(launcher: Launcher, q: Buffer, weight_scale: float, out: Any, **rest: Any) -> tuple[Buffer, Buffer]:
-    out = out or (launcher.empty(q.shape, "bfloat16"), launcher.empty(q.shape[:2], "bfloat16"))
+def _launch_queries(launcher: Launcher, q: Buffer, weight_scale: float, out: Any, **rest: Any) -> None:
     checks.aligned("out[0]", out[0])
     operands = dict(q=q, weight_scale=float(weight_scale), out=out, **rest)
     _launch(launcher, writer.prepare_queries, math.prod(q.shape[:2]), operands, writes=out)
-    return out
 
 
-QUANTIZE_FP4 = Op("quantize_fp4", _check_quantize, _launch_quantize, reference.quantize_fp4)
-DEQUANTIZE_FP4 = Op("dequantize_fp4", _check_dequantize, None, reference.dequantize_fp4)
-STORE_FP4_KEYS = Op("store_fp4_keys", _check_store, _launch_store, reference.store_fp4_keys, updates="cache")
-PREPARE_FP4_QUERIES = Op("prepare_fp4_queries", _check_queries, _launch_queries, reference.prepare_fp4_queries)
+def _codes(empty: Empty, /, x: Any, **_: Any) -> Any:
+    return empty((*x.shape[:-1], HEAD_DIM // 2), "uint8"), empty((*x.shape[:-1], 4), "uint8")
+
+
+def _values(empty: Empty, /, payload: Any, **_: Any) -> Any:
+    return empty((*payload.shape[:-1], HEAD_DIM), "bfloat16")
+
+
+def _queries(empty: Empty, /, q: Any, **_: Any) -> Any:
+    return empty(q.shape, "bfloat16"), empty(q.shape[:2], "bfloat16")
+
+
+QUANTIZE_FP4 = Op("quantize_fp4", _check_quantize, _codes, _launch_quantize, reference.quantize_fp4)
+DEQUANTIZE_FP4 = Op("dequantize_fp4", _check_dequantize, _values, None, reference.dequantize_fp4)
+STORE_FP4_KEYS = Op(
+    "store_fp4_keys", _check_store, no_results, _launch_store, reference.store_fp4_keys, updates="cache"
+)
+PREPARE_FP4_QUERIES = Op(
+    "prepare_fp4_queries", _check_queries, _queries, _launch_queries, reference.prepare_fp4_queries
+)

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from pallas_kernels.gpu import unstable
+from pallas_kernels.gpu import cache, unstable
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import Kernel
 
@@ -25,5 +25,8 @@ def lower(kernel: Kernel, device: Device) -> bytes:
     return bytes(module)
 
 
-def compile_kernel(kernel: Kernel, device: Device, device_index: int) -> unstable.Entry:
-    return unstable.load_module(lower(kernel, device), device_index)
+def module_of(kernel: Kernel, device: Device) -> bytes:
+    """`lower`, through the cache."""
+    return cache.fetch(
+        f"{device.architecture} {device.shared_bytes} {kernel.description}", lambda: lower(kernel, device)
+    )

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.devices import traced_for
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.ptx import Value, ptx
 
@@ -121,17 +122,25 @@ def widen(words: list[Value], dtype: np.dtype) -> Floats:
     return Floats([x for pair in words for x in ptx(asm, pair, outs=[jnp.int32] * 2, twin=twin, pure=True)])
 
 
+# Shifts the exponent into place and multiplies by 2^8. Only NaN's bits carry into the top one of the exponent.
+_E4M3_FROM_HIGH_BYTES = (
+    "shr.u32 a, {t}, 1; and.b32 a, a, 0x3F803F80; add.u32 b, a, 0x00800080; and.b32 b, b, 0x40004000; or.b32 a, a, b;"
+    "and.b32 {t}, {t}, 0x80008000; or.b32 {t}, {t}, a; mov.b32 b, 0x5C005C00; mul.rn.f16x2 {t}, {t}, b;"
+)
+
+
 def widen_to_pairs(words: list[Value], source: np.dtype, target: np.dtype) -> list[Value]:
     """FP8 values as pairs of a 16-bit type, exactly. Words of that type already are returned as they are."""
     if source == target:
         return words
     count, steps = 2 * len(words), []
     for i in range(count):
-        steps.append(f"mov.b32 {{p0, p1}}, ${count + i // 2};")
-        if source.name == "float8_e5m2":  # The high byte of a float16.
-            steps.append(f"prmt.b32 t{i}, ${count + i // 2}, 0, {0x3424 if i % 2 else 0x1404};")
-        else:
-            steps.append(f"cvt.rn.f16x2.e4m3x2 t{i}, p{i % 2};")
+        word = f"${count + i // 2}"
+        if source.name == "float8_e4m3fn" and traced_for.get() >= (8, 9):
+            steps.append(f"mov.b32 {{p0, p1}}, {word}; cvt.rn.f16x2.e4m3x2 t{i}, p{i % 2};")
+        else:  # E5M2 is the high byte of a float16.
+            steps.append(f"prmt.b32 t{i}, {word}, 0, {0x3424 if i % 2 else 0x1404};")
+            steps += [_E4M3_FROM_HIGH_BYTES.format(t=f"t{i}")] * (source.name == "float8_e4m3fn")
         if target.name == "bfloat16":
             steps.append(
                 f"mov.b32 {{p0, p1}}, t{i}; cvt.f32.f16 a, p0; cvt.f32.f16 b, p1; prmt.b32 t{i}, a, b, 0x7632;"

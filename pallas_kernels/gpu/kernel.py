@@ -21,7 +21,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.devices import Device
+from pallas_kernels.gpu.devices import Device, traced_for
 from pallas_kernels.gpu.memory import Global, Pointer, Shared
 from pallas_kernels.gpu.ptx import Value, address_of
 
@@ -111,6 +111,7 @@ class Kernel:
     """Everything that determines a kernel's code. Its arguments are the sizes, then the buffers by `_ACCESSES`."""
 
     body: Callable[..., None]
+    capability: tuple[int, int]
     grid: int
     threads: int
     cluster: int
@@ -123,8 +124,12 @@ class Kernel:
         """The Pallas kernel, as a function from sizes, inputs and refs to update, to the remaining outputs."""
 
         def body(*refs: Any, **scratch: Any) -> None:
-            with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
-                self._run(refs, scratch)
+            token = traced_for.set(self.capability)
+            try:
+                with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
+                    self._run(refs, scratch)
+            finally:
+                traced_for.reset(token)
 
         body.__name__ = self.body.__name__.strip("_")
         return plgpu.kernel(
@@ -157,6 +162,12 @@ class Kernel:
         rank = lax.axis_index(CLUSTER_AXIS) if self.cluster > 1 else 0
         block = Block(lax.axis_index(GRID_AXIS), rank, lanes.thread_index(), types.SimpleNamespace(**shared))
         self.body(block, **self.tree.unflatten(map(resolve, self.leaves)))
+
+    @property
+    def description(self) -> str:
+        """Equal for equal kernels, in any process."""
+        settings = [getattr(self, field.name) for field in dataclasses.fields(self)[1:]]
+        return f"{self.body.__module__}.{self.body.__qualname__} {settings}"
 
     def count(self, access: str) -> int:
         return sum(isinstance(x, _Layout) and x.access == access for x in self.leaves)
@@ -234,9 +245,13 @@ class Launcher(abc.ABC):
             strides += [x.dtype.itemsize * (1 if x.unit_stride else stride) for stride in x.strides[-1:]]
             return _Layout(x.dtype, tuple(map(size, x.shape)), tuple(strides), x.aligned, access)
 
+        # A launch that exceeds these fails without a word.
+        assert self.device.resident_blocks(sum(shared.values())) and cluster <= self.device.widest_cluster, body
         leaves, tree = jax.tree.flatten(dict(operands))
         described = tuple(map(describe, leaves))
-        kernel = Kernel(body, grid, threads, cluster, tuple(shared.items()), tree, described, len(sizes))
+        kernel = Kernel(
+            body, self.device.capability, grid, threads, cluster, tuple(shared.items()), tree, described, len(sizes)
+        )
         self.enqueue(kernel, sizes, buffers["read"], buffers["update"] + buffers["write"])
 
 

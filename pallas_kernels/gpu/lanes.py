@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.gpu.devices import traced_for
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.ptx import Value, int_op, ptx, signed
 
@@ -165,9 +166,10 @@ def pack_pair(values: np.ndarray) -> np.ndarray:
 
 def multiply_pairs(a: Value, b: Value, *, pure: bool = True) -> Value:
     """The BF16 products, rounded to nearest even. Subnormals are kept."""
-    return int_op(
-        "mul.rn.bf16x2 $0, $1, $2;", a, b, twin=lambda _, a, b: pack_pair(unpack_pair(a) * unpack_pair(b)), pure=pure
-    )
+    asm = "mul.rn.bf16x2 $0, $1, $2;"
+    if traced_for.get() < (9, 0):  # Adding -0 changes no product.
+        asm = "{.reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero;}"
+    return int_op(asm, a, b, twin=lambda _, a, b: pack_pair(unpack_pair(a) * unpack_pair(b)), pure=pure)
 
 
 def round_to_pair(first: Value, second: Value, *, relu: bool = False) -> Value:
@@ -275,9 +277,11 @@ def sync_cluster() -> None:
 
 def await_previous_kernel() -> None:
     """A kernel that calls this may start while its predecessor runs, and until then may only use its data for hints."""
-    plgpu.griddepcontrol_wait()
+    if traced_for.get() >= (9, 0):
+        plgpu.griddepcontrol_wait()
 
 
 def admit_next_kernel() -> None:
     """Lets the next kernel start, up to its `await_previous_kernel`, once every block has called this or ended."""
-    plgpu.griddepcontrol_launch_dependents()
+    if traced_for.get() >= (9, 0):
+        plgpu.griddepcontrol_launch_dependents()

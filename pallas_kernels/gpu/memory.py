@@ -125,11 +125,14 @@ class Shared:
     def __add__(self, words: Value) -> "Shared":
         return Shared(self.address + words * 4)
 
-    def load(self, index: Value, count: int = 1, *, rank: Value = None) -> list[Value]:
-        """`count` aligned words from this block, or from block `rank` of the cluster."""
+    def load(self, index: Value, count: int = 1, *, rank: Value = None, afresh: bool = False) -> list[Value]:
+        """`count` aligned words from this block, or from block `rank` of the cluster.
+
+        `afresh` stops the assembler from keeping them in registers for a later load of the same words.
+        """
         suffix, targets = _access(4 * count)[1], _registers(0, count)
         if rank is None:
-            asm, ranks = f"ld.shared.{suffix} {targets}, [${count}];", []
+            asm, ranks = f"ld{'.volatile' * afresh}.shared.{suffix} {targets}, [${count}];", []
         else:
             remote = f"mapa.shared::cluster.u32 a, ${count}, ${count + 1}"
             asm, ranks = f"{{.reg .b32 a; {remote}; ld.shared::cluster.{suffix} {targets}, [a];}}", [rank]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.devices import traced_for
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value, ptx
@@ -43,18 +44,37 @@ def dot(top: Sequence[Value], bottom: Sequence[Value], right: Sequence[Value], d
     return [results[:2], results[2:]]
 
 
+def _has_wgmma() -> bool:
+    return traced_for.get() == (9, 0)
+
+
 def operand_index(row: Value, column_group: Value, pair: Value, depth: int) -> Value:
-    """The word of shared memory in which `dot_sm90` expects a pair of its right operand `[n, depth]`."""
-    return (row >> 3) * (4 * depth) + column_group * 32 + (row & 7) * 4 + pair
+    """The word of shared memory in which `dot_shared` expects a pair of its right operand `[n, depth]`."""
+    if _has_wgmma():
+        return (row >> 3) * (4 * depth) + column_group * 32 + (row & 7) * 4 + pair
+    return (row >> 3) * (4 * depth) + (column_group >> 2) * 128 + (row & 7) * 16 + pair * 4 + (column_group & 3)
 
 
 def publish_operand() -> None:
     """Makes this thread's shared-memory stores visible to the tensor cores; follow it with a block barrier."""
-    ptx("fence.proxy.async.shared::cta;", twin=lambda _: None)
+    if _has_wgmma():
+        ptx("fence.proxy.async.shared::cta;", twin=lambda _: None)
 
 
-def dot_sm90(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int) -> tuple[list[Value], list[Value]]:
-    """`left @ right.T` in float32 for a warpgroup, as each thread's top and bottom results."""
+def dot_shared(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int) -> list[list[Value]]:
+    """BF16 `left @ right.T` for a warpgroup, as each thread's float32 top and bottom results."""
+    if _has_wgmma():
+        return _wgmma(top, bottom, right, n)
+    mine = right + 4 * (lanes.thread_index() & 31)
+    halves: list[list[Value]] = [[], []]
+    for first in range(0, n * len(top) * 4, 32 * len(top)):
+        columns = [word for i in range(0, len(top), 4) for word in mine.load(first + 32 * i, 4, afresh=True)]
+        for half, results in zip(halves, dot(top, bottom, columns, np.dtype(jnp.bfloat16)), strict=True):
+            half += results
+    return halves
+
+
+def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int) -> list[list[Value]]:
     groups, outs = len(top), n // 2
     accumulators = ", ".join(f"${i}" for i in range(outs))
     # The descriptor: address, 128 bytes between column groups, and the distance between groups of eight rows.
@@ -84,7 +104,7 @@ def dot_sm90(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: in
         return [half[:, j, :, i].ravel() for j in range(n // 8) for half in halves for i in (0, 1)]
 
     results = ptx(asm, right.address, *top, *bottom, outs=[jnp.float32] * outs, twin=twin)
-    return [x for i, x in enumerate(results) if not i & 2], [x for i, x in enumerate(results) if i & 2]
+    return [[x for i, x in enumerate(results) if i & 2 == half] for half in (0, 2)]
 
 
 def sum_rows(top: Sequence[Value], bottom: Sequence[Value]) -> list[Value]:

@@ -23,8 +23,8 @@ ir_type = mosaic_utils.dtype_to_ir_type
 memref_pointer = mosaic_utils.memref_ptr
 backends_have_started = xla_bridge.backends_are_initialized
 
-type Entry = Callable[[int, int], None]
-"""`entry(stream, address of the array of operand pointers)` enqueues a compiled kernel."""
+type Entry = Callable[[int, bytes], None]
+"""`entry(stream, the array of operand pointers)` enqueues a compiled kernel."""
 
 _target: contextvars.ContextVar[Any] = contextvars.ContextVar("target", default=None)
 

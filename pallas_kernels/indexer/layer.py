@@ -11,7 +11,7 @@ from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
 from pallas_kernels.indexer import kernels, sort, tiling
 from pallas_kernels.records import Selection
 from pallas_kernels.topk import config, maxima, select
-from pallas_kernels.topk.op import new_selection, output_rows
+from pallas_kernels.topk.op import output_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +41,11 @@ class Layer:
         listed = None if self.candidates is None else self.candidates.shape[1]
         return tiling.Scratch(tables.capacity(self.inputs.table), listed)
 
-    def launch(self, launcher: Launcher, out: Selection | None, published: Buffer | None = None) -> Selection:
-        out = out or new_selection(launcher, self.rows, self.k)
+    def launch(self, launcher: Launcher, out: Selection, published: Buffer | None = None) -> None:
         outputs = [x for x in (out.positions, out.slots, published) if x]
         self.inputs.check_layout()
         if not (out_rows := output_rows(*outputs)):
-            return out
+            return
         scratch, jobs = self.scratch, 1 if published is None else 2
         tiled = self.world > 1 or self.rows > scratch.fitting(self.memory_budget) or self.inputs.is_prefill
         if tiled and self.rows:
@@ -103,4 +102,3 @@ class Layer:
             launcher.for_each(range(0, out_rows, rows), outputs + reused, lambda first: run(Window(first, *place)))
         else:
             run(None)
-        return out

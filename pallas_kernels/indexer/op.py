@@ -8,12 +8,12 @@ from pallas_kernels.fp4.inputs import check_candidates
 from pallas_kernels.gpu.kernel import Buffer, Launcher
 from pallas_kernels.indexer import kernels
 from pallas_kernels.indexer.layer import Layer
-from pallas_kernels.op import Op
+from pallas_kernels.op import Empty, Op
 from pallas_kernels.records import Selection
 from pallas_kernels.reference.indexer import for_rank
 from pallas_kernels.topk import config, maxima, select
 from pallas_kernels.topk.kernels import Windows
-from pallas_kernels.topk.op import check_scores, check_selection
+from pallas_kernels.topk.op import check_scores, check_selection, new_selection
 
 
 def _check_layer(out: Any, **arguments: Any) -> None:
@@ -35,14 +35,12 @@ def _check_source(num_candidates: Any, out: Any, **rest: Any) -> None:
     checks.output("out[1]", out and out[1], "int32", rest["q"].shape[0], num_candidates)
 
 
-def _launch_layer(launcher: Launcher, out: Selection | None, **arguments: Any) -> Selection:
-    return Layer.of(**arguments).launch(launcher, out)
+def _launch_layer(launcher: Launcher, out: Selection, **arguments: Any) -> None:
+    Layer.of(**arguments).launch(launcher, out)
 
 
-def _launch_source(launcher: Launcher, out: Any, **arguments: Any) -> tuple[Selection, Buffer]:
-    layer = Layer.of(**arguments)
-    selection, published = out or (None, launcher.empty((layer.rows, layer.num_candidates), "int32"))
-    return layer.launch(launcher, selection, published), published
+def _launch_source(launcher: Launcher, out: Any, **arguments: Any) -> None:
+    Layer.of(**arguments).launch(launcher, *out)
 
 
 def _check_best(scores: Any, lengths: Any, num_candidates: Any, out: Any) -> None:
@@ -52,14 +50,11 @@ def _check_best(scores: Any, lengths: Any, num_candidates: Any, out: Any) -> Non
     checks.output("out", out, "int32", rows, num_candidates)
 
 
-def _launch_best(
-    launcher: Launcher, scores: Buffer, lengths: Buffer, num_candidates: int, out: Buffer | None
-) -> Buffer:
+def _launch_best(launcher: Launcher, scores: Buffer, lengths: Buffer, num_candidates: int, out: Buffer) -> None:
     checks.unit_stride("scores", scores)
     rows, width = scores.shape
-    out = out or launcher.empty((rows, num_candidates), "int32")
     if not out.shape[0]:
-        return out
+        return
     windows, parts = Windows(scores, lengths), maxima.parts(launcher.device, rows, width)
     block_maxima = maxima.allocate(launcher, rows, width, BLOCK, scores.dtype)
     launcher.launch(
@@ -79,12 +74,26 @@ def _launch_best(
         cluster=chosen.cluster,
         shared=select.shared_words(chosen, num_candidates),
     )
-    return out
 
 
-SELECT_DENSE = Op("select_dense", _check_layer, _launch_layer, for_rank(reference.select_dense))
-SELECT_AND_PUBLISH = Op("select_and_publish", _check_source, _launch_source, for_rank(reference.select_and_publish))
-SELECT_FROM_CANDIDATES = Op(
-    "select_from_candidates", _check_layer, _launch_layer, for_rank(reference.select_from_candidates)
+def _selection(empty: Empty, /, q: Any, k: int, world: int = 1, **_: Any) -> Selection:
+    return new_selection(empty, -(-q.shape[0] // world), k)
+
+
+def _publication(empty: Empty, /, num_candidates: int, **rest: Any) -> Any:
+    selection = _selection(empty, **rest)
+    return selection, empty((-(-rest["q"].shape[0] // rest.get("world", 1)), num_candidates), "int32")
+
+
+def _candidates(empty: Empty, /, scores: Any, num_candidates: int, **_: Any) -> Any:
+    return empty((scores.shape[0], num_candidates), "int32")
+
+
+SELECT_DENSE = Op("select_dense", _check_layer, _selection, _launch_layer, for_rank(reference.select_dense))
+SELECT_AND_PUBLISH = Op(
+    "select_and_publish", _check_source, _publication, _launch_source, for_rank(reference.select_and_publish)
 )
-BEST_CANDIDATES = Op("best_candidates", _check_best, _launch_best, reference.best_candidates)
+SELECT_FROM_CANDIDATES = Op(
+    "select_from_candidates", _check_layer, _selection, _launch_layer, for_rank(reference.select_from_candidates)
+)
+BEST_CANDIDATES = Op("best_candidates", _check_best, _candidates, _launch_best, reference.best_candidates)

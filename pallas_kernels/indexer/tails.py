@@ -7,7 +7,7 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Block, Buffer, Launcher, Size
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.op import Op
+from pallas_kernels.op import Empty, Op
 
 _THREADS, _BATCH = 256, 8
 
@@ -41,12 +41,14 @@ def _check(candidates: Any, row_starts: Any, tail_starts: Any, rows: Any, out: A
     checks.output("out", out, "int32", rows, listed)
 
 
-def _launch(launcher: Launcher, candidates: Buffer, rows: int, out: Buffer | None, **starts: Buffer) -> Buffer:
-    out = out or launcher.empty((rows, candidates.shape[1]), "int32")
+def _launch(launcher: Launcher, candidates: Buffer, rows: int, out: Buffer, **starts: Buffer) -> None:
     if out.shape[0]:
         operands = dict(candidates=candidates, rows=Size(rows), out=out, **starts)
         launcher.launch(copy_tails, operands, writes=[out], grid=launcher.blocks(out.shape[0]), threads=_THREADS)
-    return out
 
 
-KEEP_TAILS = Op("keep_tails", _check, _launch, reference.keep_tails)
+def _tails(empty: Empty, /, candidates: Any, rows: int, **_: Any) -> Any:
+    return empty((rows, candidates.shape[1]), "int32")
+
+
+KEEP_TAILS = Op("keep_tails", _check, _tails, _launch, reference.keep_tails)

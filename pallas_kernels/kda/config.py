@@ -29,11 +29,13 @@ class Config:
         return DIM // (self.threads // ROW_LANES * self.rows)
 
 
-def for_step(device: Device, heads: int, tokens: int, kind: Kind, overlaps: bool) -> Config:
+def for_step(device: Device, heads: int, tokens: int, kind: Kind, overlaps: bool, parts_meet: bool) -> Config:
     """For `heads` in all, over the requests. Few are split along V, to reach every multiprocessor."""
     load = heads / device.multiprocessors
     threads = 128 if tokens <= 8 else 256  # A warpgroup has registers to prepare eight tokens.
-    if load <= 1 / 4:
+    if parts_meet and device.widest_cluster == 1:
+        chosen = Config(256, 4, late=kind != "decode")
+    elif load <= 1 / 4:
         chosen = Config(threads, 1)
     elif kind == "decode":
         chosen = Config(256 if load <= 1 else 128, 4)

@@ -7,7 +7,7 @@ import jax
 from pallas_kernels import checks, reference, scalars
 from pallas_kernels.gpu.kernel import Buffer, Launcher
 from pallas_kernels.kda import arguments, commit, config, output, pools, step, tokens
-from pallas_kernels.op import Op
+from pallas_kernels.op import Empty, Op, no_results
 from pallas_kernels.records import KdaScratch, KdaSnapshots, KdaState, KdaWeights
 
 
@@ -43,19 +43,19 @@ def _step(
     norm_eps: float,
     round_conv: bool,
     layer: Any,
-    out: Buffer | None,
-) -> Buffer:
-    out = out or launcher.empty(gate.shape, "bfloat16")
+    out: Buffer,
+) -> None:
     if not requests.count:
-        return out
+        return
     arguments.check_layouts(
         qkv=qkv, gate=gate, norm_gate=norm_gate, weights=weights, state=state, scratch=scratch, out=out
     )
     count, heads = qkv.shape[1] if scratch else 1, gate.shape[-2]
     units = launcher.blocks(requests.count) * heads
-    chosen = config.for_step(launcher.device, units, count, _kind(scratch), launcher.overlaps)
     norm = output.Norm(norm_gate, weights.norm, float(norm_eps)) if norm_gate else None
-    cluster = step.cluster(chosen, norm, scratch)
+    meet = step.parts_meet(norm, scratch)
+    chosen = config.for_step(launcher.device, units, count, _kind(scratch), launcher.overlaps, meet)
+    cluster = chosen.parts if meet else 1
     weights = KdaWeights(weights.conv, weights.a_log, weights.dt_bias, weights.conv_bias)
     launcher.launch(
         step.kda_step,
@@ -76,7 +76,6 @@ def _step(
         cluster=cluster,
         shared=step.shared_words(chosen, count, norm),
     )
-    return out
 
 
 def _launch_verify(
@@ -87,12 +86,16 @@ def _launch_verify(
     ring_rows: Any,
     chunked: bool,
     **rest: Any,
-) -> tuple[Buffer, KdaScratch]:
-    return _step(launcher, pools.Requests(slots, scratch_rows, ring_rows), scratch, **rest), scratch
+) -> None:
+    _step(launcher, pools.Requests(slots, scratch_rows, ring_rows), scratch, **rest)
 
 
-def _launch_decode(launcher: Launcher, slots: Buffer, **rest: Any) -> tuple[Buffer, KdaState]:
-    return _step(launcher, pools.Requests(slots), None, **rest), rest["state"]
+def _launch_decode(launcher: Launcher, slots: Buffer, **rest: Any) -> None:
+    _step(launcher, pools.Requests(slots), None, **rest)
+
+
+def _output(empty: Empty, /, gate: Any, **_: Any) -> Any:
+    return empty(gate.shape, "bfloat16")
 
 
 def _check_commit(
@@ -130,9 +133,9 @@ def _launch_commit(
     track_slots: Buffer | None,
     track_steps: Buffer | None,
     out: None,
-) -> KdaState:
+) -> None:
     if not slots.shape[0]:
-        return state
+        return
     arguments.check_layouts(state=state, scratch=scratch)
     depth, heads = state.conv.shape[0] if pools.has_layers(state) else 1, state.recurrent.shape[-3]
     held = scratch.recurrent.shape[-4] if isinstance(scratch, KdaSnapshots) else scratch.k.shape[-2]
@@ -160,9 +163,8 @@ def _launch_commit(
         threads=chosen.threads,
         shared=commit.shared_words(scratch, steps),
     )
-    return state
 
 
-KDA_VERIFY = Op("kda_verify", _check_verify, _launch_verify, reference.kda_verify, updates="scratch")
-KDA_DECODE = Op("kda_decode", _check_decode, _launch_decode, reference.kda_decode, updates="state")
-KDA_COMMIT = Op("kda_commit", _check_commit, _launch_commit, reference.kda_commit, updates="state")
+KDA_VERIFY = Op("kda_verify", _check_verify, _output, _launch_verify, reference.kda_verify, updates="scratch")
+KDA_DECODE = Op("kda_decode", _check_decode, _output, _launch_decode, reference.kda_decode, updates="state")
+KDA_COMMIT = Op("kda_commit", _check_commit, no_results, _launch_commit, reference.kda_commit, updates="state")

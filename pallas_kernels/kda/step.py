@@ -26,9 +26,9 @@ def shared_words(config: Config, count: int, norm: output.Norm | None) -> dict[s
     return {"tokens": count * recurrence.TOKEN_WORDS} | output.shared_words(config, count, norm)
 
 
-def cluster(config: Config, norm: output.Norm | None, scratch: KdaScratch | None) -> int:
-    """A head's blocks must meet for the norm, and before decode replaces the inputs that they all read."""
-    return config.parts if norm or scratch is None else 1
+def parts_meet(norm: output.Norm | None, scratch: KdaScratch | None) -> bool:
+    """A head's blocks must form a cluster for the norm, and before decode replaces the inputs that they all read."""
+    return norm is not None or scratch is None
 
 
 def kda_step(
@@ -48,7 +48,7 @@ def kda_step(
         qkv, gate, beta, out = (x.with_axis(1) for x in (inputs.qkv, inputs.gate, inputs.beta, out))
         inputs = dataclasses.replace(inputs, qkv=qkv, gate=gate, beta=beta)
         norm = norm and dataclasses.replace(norm, gate=norm.gate.with_axis(1))
-    clustered = cluster(config, norm, scratch) > 1
+    clustered = parts_meet(norm, scratch) and config.parts > 1
     unit = block.index if clustered else lanes.divide(block.index, config.parts)
     part = block.rank if clustered else block.index & (config.parts - 1)
     request = lanes.divide(unit, inputs.heads)

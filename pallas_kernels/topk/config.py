@@ -6,6 +6,9 @@ from pallas_kernels.checks import MAX_WIDTH
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import bucket
 
+_OTHER_WORDS = 2**14
+"""Bounds the shared memory of a selection, less its maxima."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -29,10 +32,6 @@ class Config:
         return self.threads * self.octets * 8
 
 
-def _widest_cluster(device: Device) -> int:
-    return 16 if device.multiprocessors >= 128 else 8  # Smaller chips may have no group of 16 multiprocessors.
-
-
 def _rows_per_multiprocessor(device: Device, rows: int) -> float:
     return bucket(rows) / (bucket(device.multiprocessors + 1) // 2)
 
@@ -41,7 +40,7 @@ def _team(device: Device, rows: int, keys: int, cached: bool) -> tuple[int, int,
     """The threads, octets and cluster size for rows of `keys`. Those `cached` in L2 gain less from a cluster."""
     load = _rows_per_multiprocessor(device, rows)
     least_share = 16384 if cached and load >= 1 / 4 else 2048
-    cluster = max(min(int(1 / load), keys // least_share, _widest_cluster(device)), 1) if keys > 4096 else 1
+    cluster = max(min(int(1 / load), keys // least_share, device.widest_cluster), 1) if keys > 4096 else 1
     share = max(keys // cluster, 1024)
     if share <= 4096:
         return *{1024: (128, 1), 2048: (256, 1), 4096: (256, 2)}[share], cluster
@@ -55,8 +54,8 @@ def _team(device: Device, rows: int, keys: int, cached: bool) -> tuple[int, int,
 def _fused_team(device: Device, rows: int, keys: int) -> tuple[int, int, int]:
     """Enough blocks to stream the rows at full rate, in clusters that all find room at once."""
     load = _rows_per_multiprocessor(device, rows)
-    if load <= 1 / 32:
-        return 512, 1, _widest_cluster(device)
+    if load <= 1 / 32 and device.widest_cluster > 1:
+        return 512, 1, device.widest_cluster
     if load <= 1 / 4:
         return 256, 1, 8
     if load <= 1 / 2:
@@ -78,7 +77,8 @@ def choose(device: Device, rows: int, longest: int, k: int, *, given_group: int 
     keys = max(longest // group, bucket(group * k))
     team = _fused_team(device, rows, keys)
     # One block cannot stream a very long part fast enough; a kernel of its own spreads that over the whole GPU.
-    fused = not given_group and longest <= min(team[2] * 2**18, 2**20)
+    fused = not given_group and longest <= min(team[2] * 2**18, 2**20) and team[2] <= device.widest_cluster
+    fused = fused and device.resident_blocks(longest // (group * team[2]) + _OTHER_WORDS) > 0
     config = Config(*(team if fused else _team(device, rows, keys, cached)), longest, group, fused=fused)
     return dataclasses.replace(config, direct=max(config.resident * config.cluster, group * k))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pallas_kernels import checks, reference, tables
 from pallas_kernels.gpu.kernel import Buffer, Launcher
-from pallas_kernels.op import Op
+from pallas_kernels.op import Empty, Op
 from pallas_kernels.records import Selection, Table
 from pallas_kernels.topk import config, kernels, maxima, select
 
@@ -27,8 +27,8 @@ def check_selection(out: Any, rows: int, k: int, name: str = "out") -> None:
     checks.output(f"{name}.slots", out.slots, "int32", rows, k)
 
 
-def new_selection(launcher: Launcher, rows: int, k: int) -> Selection:
-    return Selection(launcher.empty((rows, k), "int32"), launcher.empty((rows, k), "int32"))
+def new_selection(empty: Empty, rows: int, k: int) -> Selection:
+    return Selection(empty((rows, k), "int32"), empty((rows, k), "int32"))
 
 
 def output_rows(*outputs: Buffer | None) -> int:
@@ -65,16 +65,13 @@ def _launch(
     offsets: Buffer | None,
     table: Table | None,
     out: Any,
-) -> Any:
+) -> None:
     checks.unit_stride("scores", scores)
     rows, width = scores.shape
-    if out is None:
-        out = launcher.empty((rows, k), "int32") if table is None else new_selection(launcher, rows, k)
-        out = (launcher.empty((rows, k), scores.dtype), out) if return_values else out
     values, picks = out if return_values else (None, out)
     outputs = (picks, None, values) if table is None else (picks.positions, picks.slots, values)
     if not output_rows(*outputs):
-        return out
+        return
 
     longest = width + (0 if scores.aligned and starts is None else 7)
     chosen = config.choose(launcher.device, rows, longest, k)
@@ -98,7 +95,13 @@ def _launch(
         cluster=chosen.cluster,
         shared=select.shared_words(chosen, k),
     )
-    return out
 
 
-TOP_K = Op("top_k", _check, _launch, reference.top_k)
+def _results(empty: Empty, /, scores: Any, k: int, return_values: bool, table: Table | None, **_: Any) -> Any:
+    shape = scores.shape[0], k
+    values = empty(shape, scores.dtype) if return_values else None
+    picks = empty(shape, "int32") if table is None else new_selection(empty, *shape)
+    return (values, picks) if return_values else picks
+
+
+TOP_K = Op("top_k", _check, _results, _launch, reference.top_k)

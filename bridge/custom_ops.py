@@ -1,0 +1,162 @@
+"""Every op as `torch.ops.pallas_kernels.NAME`, which is what a function of `api` becomes under `torch.compile`.
+
+A schema follows from the function's signature. A record becomes its class's name and its members, and an argument
+that may be a number or a tensor becomes two. The default overload returns new tensors, and `.out` fills given ones.
+"""
+
+import dataclasses
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import torch
+
+from pallas_kernels.bridge import arguments
+from pallas_kernels.op import Op
+from pallas_kernels.records import Selection
+
+_library = torch.library.Library("pallas_kernels", "DEF")
+_TYPES: dict[Any, str] = {torch.Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_FOR_RANKS = "group", "rank", "world", "replicas", "split", "expected_length"
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    annotation = getattr(annotation, "__value__", annotation)
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return [x for member in typing.get_args(annotation) for x in _alternatives(member)]
+    return [str if typing.get_origin(annotation) is typing.Literal else annotation]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Argument:
+    """One argument of a function, and its parts in the schema as (name, type)."""
+
+    name: str
+    parts: tuple[tuple[str, str], ...]
+    records: dict[str, type]
+
+    @classmethod
+    def of(cls, parameter: inspect.Parameter) -> "_Argument":
+        name, kinds = parameter.name, _alternatives(parameter.annotation)
+        optional, kinds = "?" * (types.NoneType in kinds), [x for x in kinds if x is not types.NoneType]
+        if dataclasses.is_dataclass(kinds[0]):
+            fields = [field for kind in kinds for field in dataclasses.fields(kind)]
+            members = {x.name: _TYPES.get(x.type, "SymInt") if x.metadata else "Tensor" for x in fields}
+            parts = [(name, "str" + optional), *((f"{name}_{member}", f"{kind}?") for member, kind in members.items())]
+            return cls(name, tuple(parts), {kind.__name__: kind for kind in kinds})
+        if len(kinds) == 2:
+            return cls(name, ((name, "SymInt?"), (f"{name}_tensor", "Tensor?")), {})
+        return cls(name, ((name, _TYPES[kinds[0]] + optional),), {})
+
+    def flatten(self, x: Any) -> list[Any]:
+        if not self.records:
+            return [x] if len(self.parts) == 1 else [None, x] if isinstance(x, torch.Tensor) else [x, None]
+        members = [getattr(x, part[len(self.name) + 1 :], None) for part, _ in self.parts[1:]]
+        return [None if x is None else type(x).__name__, *members]
+
+    def rebuild(self, flat: Iterator[Any]) -> Any:
+        first, *rest = (next(flat) for _ in self.parts)
+        if not self.records or first is None:
+            return rest[0] if len(rest) == 1 and not self.records and first is None else first
+        if first not in self.records:
+            raise TypeError(f"{self.name} must be a {' or a '.join(self.records)}, got {first}")
+        members = dict(zip((part for part, _ in self.parts[1:]), rest, strict=True))
+        kind = self.records[first]
+        return kind(*(members[f"{self.name}_{field.name}"] for field in dataclasses.fields(kind)))
+
+
+def _leaves(results: Any) -> list[Any]:
+    """With the members of a `Selection` that are None."""
+    if isinstance(results, Selection):
+        return [results.positions, results.slots]
+    return [x for part in results for x in _leaves(part)] if isinstance(results, tuple) else [results]
+
+
+def _arrange(op: Op, given: dict[str, Any], tensors: list[Any]) -> Any:
+    """Gives tensors the structure of the op's results."""
+    remaining = tensors[::-1]
+    return op.results(lambda shape, dtype: remaining.pop(), **given)
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomOp:
+    op: Op
+    function: Callable[..., Any]
+    arguments: tuple[_Argument, ...]
+    results: int
+    """The most tensors that it makes. Those that a call lacks are empty."""
+
+    def schema(self, into: bool) -> str:
+        parts = [(part, kind, x.name == self.op.updates) for x in self.arguments for part, kind in x.parts]
+        parts += [(f"out{i}", "Tensor?", True) for i in range(self.results * into)]
+        typed = [
+            f"{kind.replace('Tensor', f'Tensor(a{i}!)') if written else kind} {part}"
+            for i, (part, kind, written) in enumerate(parts)
+        ]
+        return f"({', '.join(typed)}) -> ({', '.join(['Tensor'] * self.results * (not into))})"
+
+    def flatten(self, given: dict[str, Any]) -> list[Any]:
+        flat = [part for x in self.arguments for part in x.flatten(given[x.name])]
+        out = [] if given["out"] is None else _leaves(given["out"])
+        return flat + (out + [None] * (self.results - len(out)) if out else [])
+
+    def _rebuild(self, flat: tuple[Any, ...]) -> tuple[dict[str, Any], list[Any]]:
+        remaining = iter(flat)
+        return {x.name: x.rebuild(remaining) for x in self.arguments}, list(remaining)
+
+    def _returned(self, tensors: list[torch.Tensor]) -> Any:
+        tensors += [tensors[0].new_empty(0) for _ in range(self.results - len(tensors))]
+        return tuple(tensors) if self.results > 1 else next(iter(tensors), None)
+
+    def run(self, *flat: Any) -> Any:
+        given, out = self._rebuild(flat)
+        if out:
+            self.function(**given, out=_arrange(self.op, given, out))
+            return None
+        results = jax.tree.leaves(self.function(**given))
+        return self._returned(results[: self.results])
+
+    def fake(self, *flat: Any) -> Any:
+        given, out = self._rebuild(flat)
+        like, made = next(x for x in flat if isinstance(x, torch.Tensor)), []
+
+        def empty(shape: tuple[int, ...], dtype: Any) -> None:
+            made.append(like.new_empty(shape, dtype=arguments.torch_dtype(dtype)))
+
+        self.op.results(empty, **given)
+        return None if out else self._returned(made)
+
+
+REGISTRY: dict[str, CustomOp] = {}
+
+
+def define[F: Callable[..., Any]](op: Op, results: int) -> Callable[[F], F]:
+    """Registers a function of `api`, and leaves it as it is. Ranks are no part of a custom op."""
+
+    def register(function: F) -> F:
+        parameters = inspect.signature(function).parameters
+        left_out = "out", *_FOR_RANKS * ("group" in parameters)
+        kept = tuple(_Argument.of(parameter) for name, parameter in parameters.items() if name not in left_out)
+        custom = REGISTRY[op.name] = CustomOp(op, function, kept, results)
+        for name in (op.name, f"{op.name}.out")[: 1 + ("out" in parameters)]:
+            _library.define(name + custom.schema(into=name != op.name))
+            for backend in ("CPU", "CUDA"):
+                _library.impl(name, custom.run, backend)
+            torch.library.register_fake(f"pallas_kernels::{name}", custom.fake, lib=_library)
+        return function
+
+    return register
+
+
+def call(op: Op, given: dict[str, Any]) -> Any:
+    """What `torch.compile` traces in place of a launch."""
+    custom, overloads = REGISTRY[op.name], getattr(torch.ops.pallas_kernels, op.name)
+    if (results := given["out"]) is not None:
+        overloads.out(*custom.flatten(given))
+    else:
+        made = overloads.default(*custom.flatten(given))
+        results = _arrange(op, given, list(made) if custom.results > 1 else [made])
+    return op.returned(results, given)

@@ -1,0 +1,59 @@
+"""SGLang's paged FP4 scorer and its top-k functions. Ours always break ties by index, and list winners in order."""
+
+import torch
+from torch import Tensor
+
+from pallas_kernels.bridge import api
+from pallas_kernels.bridge.sglang.common import KERNELS, require, rows_each
+from pallas_kernels.records import PageTable, Selection, TokenTable
+
+_ROW_ALIGNMENT = 256
+"""In scores; enough for each of SGLang's selectors."""
+
+# fmt: off
+
+
+def fp4_index_logits_paged(
+    q: Tensor, weights: Tensor, req: Tensor, req_table: Tensor, lens: Tensor, table: Tensor, page_size: int,
+    max_len: int, ratio: int, candidate_mask: Tensor | None = None, *, rows_per_request: int = 1,
+) -> Tensor:
+    require(candidate_mask is None, "block ids, not a candidate_mask")
+    require(table.shape[-1] == 68 * page_size, "pages of 68 * page_size bytes")
+    out = q.new_empty(len(q), -(-max_len // _ROW_ALIGNMENT) * _ROW_ALIGNMENT, dtype=torch.float32)[:, :max_len]
+    return api.fp4_scores(
+        q, weights, table, TokenTable(req_table[:, : max_len * ratio], req, ratio), lens, fill=False,
+        rows_per_request=rows_each(len(q), rows_per_request), out=out, **KERNELS,
+    )
+
+
+def topk_transform_paged_v2(
+    scores: Tensor, seq_lens: Tensor, page_tables: Tensor | None, out_page_indices: Tensor, page_size: int,
+    metadata: Tensor, out_raw_indices: Tensor | None = None, *, deterministic: bool = False,
+    trigger_at_entry: bool = False,
+) -> None:
+    k = out_page_indices.shape[1]
+    if page_tables is None:
+        require(out_raw_indices is None, "page_tables with out_raw_indices")
+        api.top_k(scores, k, seq_lens, out=out_page_indices, **KERNELS)
+    else:
+        out = Selection(out_raw_indices, out_page_indices)
+        api.top_k(scores, k, seq_lens, table=PageTable(page_tables, page_size), out=out, **KERNELS)
+
+
+def topk_transform_ragged_v2(
+    scores: Tensor, seq_lens: Tensor, *, out_offsets: Tensor, out_indices: Tensor, row_starts: Tensor | None = None,
+    deterministic: bool = False,
+) -> None:
+    k = out_indices.shape[1]
+    api.top_k(scores, k, seq_lens, starts=row_starts, offsets=out_offsets, out=out_indices, **KERNELS)
+
+
+def topk_page_transform(
+    input: Tensor, topk: int, *, page_table: Tensor, page_size: int, end: Tensor | None = None,
+    sorted_index: bool = False, output_idx: Tensor | None = None, idx_oob_fill_value: int = -1,
+    abort_when_nan_found: bool = False,
+) -> Tensor:
+    require(idx_oob_fill_value == -1 and not abort_when_nan_found, "-1 as padding, and no abort on NaN")
+    slots = page_table.new_empty(len(input), topk) if output_idx is None else output_idx[:, :topk]
+    api.top_k(input, topk, end, table=PageTable(page_table, page_size), out=Selection(None, slots), **KERNELS)
+    return slots

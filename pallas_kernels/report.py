@@ -1,0 +1,50 @@
+"""What `python -m pallas_kernels` says about this machine."""
+
+import importlib.metadata
+
+import jax
+
+from pallas_kernels import dispatch
+from pallas_kernels.blocks import op as blocks
+from pallas_kernels.fp4 import op as fp4
+from pallas_kernels.fp4 import writer_op
+from pallas_kernels.gpu import cache, unstable
+from pallas_kernels.indexer import op as indexer
+from pallas_kernels.indexer import tails
+from pallas_kernels.kda import op as kda
+from pallas_kernels.op import Op, choose
+from pallas_kernels.topk import op as topk
+
+OPS = [
+    x
+    for family in (topk, writer_op, fp4, indexer, tails, blocks, kda)
+    for x in vars(family).values()
+    if isinstance(x, Op)
+]
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def lines() -> list[str]:
+    target, obstacle = dispatch.find_target()
+    device, reason = jax.devices()[0].device_kind, obstacle
+    if target:
+        gpu = target.device
+        device = (
+            f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors, {gpu.shared_bytes // 1024} KiB"
+        )
+        reason = obstacle or f"{gpu.architecture} is {'measured' if gpu.capability == (9, 0) else 'only compiled'}"
+    direct = obstacle or unstable.direct_launch_obstacle()
+    return [
+        f"Device:   {device}",
+        f"Versions: {', '.join(f'{x} {_version(x)}' for x in ('pallas-kernels', 'jax', 'jaxlib', 'torch'))}",
+        f"Torch:    {f'through DLPack, as {direct}' if direct else 'direct launch'}",
+        f"Cache:    {cache.folder() or 'off'}",
+        "",
+        *(f"{op.name:24}{choose(op, None, obstacle):8}{reason if op.launch else 'it has no kernel'}" for op in OPS),
+    ]

@@ -1,0 +1,42 @@
+"""Every op with the instructions and launch shapes of each other architecture. `--arch` does so for the whole suite."""
+
+import jax
+import numpy as np
+import pytest
+from calls import CALLS
+from support import BF16, E4M3, REFERENCE, Ops, assert_same, ints, stable_top_k
+
+import pallas_kernels as pk
+from pallas_kernels import reference
+from pallas_kernels.gpu.devices import Device
+
+OTHERS = pytest.mark.parametrize("kernels", ["sm80", "sm100", "sm120"], indirect=True)
+
+
+def test_the_calls_cover_every_op():
+    assert sorted(CALLS) == reference.__all__
+
+
+@OTHERS
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "dequantize_fp4"])
+def test_an_op_matches_its_reference(kernels, name):
+    got, want = (getattr(ops, name)(**CALLS[name]) for ops in (Ops("torch"), REFERENCE))
+    if not name.startswith("kda"):
+        return assert_same(got, want)
+    for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        assert np.linalg.norm(a.astype("f8") - b.astype("f8")) <= 1e-3 * np.linalg.norm(b.astype("f8"))
+
+
+@OTHERS
+def test_long_rows_and_every_fp8_value(kernels):
+    scores = np.random.default_rng(0).normal(size=(1, 70_001)).astype(np.float32)
+    assert_same(Ops("torch").top_k(scores, 300), stable_top_k(scores, 300))
+    keys = np.diag(np.ones(256))[:, :128].astype(E4M3)
+    keys[:, 0] = np.arange(256, dtype=np.uint8).view(E4M3)
+    x = np.ones((1, 1, 128), BF16), keys, pk.PageTable(ints([0]), 256), ints(256)
+    assert_same(Ops("torch").block_scores(*x, block_size=1), REFERENCE.block_scores(*x, block_size=1))
+
+
+@pytest.mark.parametrize(("capability", "runs"), [((7, 5), False), ((8, 6), True), ((10, 3), True), ((13, 0), False)])
+def test_which_gpus_run_the_kernels(capability, runs):
+    assert (Device("a GPU", capability, 80).obstacle is None) == runs

@@ -1,0 +1,31 @@
+"""The package as users get it. `make compat` runs this; it needs a network."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+UV = os.environ.get("PALLAS_KERNELS_UV")
+
+
+@pytest.mark.skipif(not UV, reason="installs packages; see `make compat`")
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_the_demo_outside_the_checkout(tmp_path, source):
+    def run(*command, cwd=tmp_path):
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    uv, requirement = os.path.abspath(shutil.which(UV)), f"git+file://{ROOT}"
+    if source == "wheel":
+        run("git", "clone", "-q", ROOT, "clone")
+        run(uv, "build", "--quiet", "--wheel", "--python", sys.executable, "--out-dir", ".", "clone")
+        (requirement,) = tmp_path.glob("*.whl")
+    run(uv, "venv", "--quiet", "--python", sys.executable, "env")
+    run(uv, "pip", "install", "--quiet", "--python", "env/bin/python", requirement)
+    assert "found 24 of 24 planted" in run("env/bin/python", "-m", "pallas_kernels", "demo", "--requests", "1")
+    assert list(tmp_path.glob("env/lib/*/site-packages/pallas_kernels/bridge/sglang/plugin.py"))

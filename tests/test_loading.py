@@ -1,0 +1,113 @@
+"""The compile cache, warming up, and loading onto the right device."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import offline
+import pytest
+import torch
+from calls import CALLS
+from support import ON_GPU, ROOT, Ops, assert_same, run_python, stable_top_k, tensors
+
+from pallas_kernels import bridge
+from pallas_kernels.gpu import cache
+from pallas_kernels.gpu.devices import EXAMPLES
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.SETTING, str(tmp_path))
+    return tmp_path
+
+
+def entries(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.skipif(ON_GPU, reason="the stub driver stands in for a GPU")
+def test_calls_follow_the_tensors_device_and_a_second_process_lowers_nothing(folder):
+    # For each call: its tensor's device, then that of the kernel, the launch, the stream and the output.
+    launches = "1 1 1 1 1\n0 0 0 0 0\n1 1 1 1 1\n"
+    for lowered in (1, 0):
+        output = run_python(ROOT / "tests" / "two_devices.py", JAX_PLATFORMS="cpu")
+        assert f"{launches}lowered {lowered}, loaded 2" in output
+
+
+def test_a_description_tells_kernels_apart_and_holds_no_address():
+    kernels = {
+        step.kernel
+        for gpu in EXAMPLES.values()
+        for case in offline.CASES.values()
+        for step in offline.record(gpu, *case)
+    }
+    descriptions = {kernel.description for kernel in kernels}
+    assert len(descriptions) == len(kernels) and not any(" at 0x" in text for text in descriptions)
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:40] + b"?" + x[41:]])
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    cache.fetch("a", lambda: b"module" * 9)
+    (path,) = entries(folder)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.warns(UserWarning, match="is damaged, and is being rebuilt"):
+        assert cache.fetch("a", lambda: b"again") == b"again"
+    assert cache.fetch("a", pytest.fail) == b"again"
+
+
+def test_another_source_or_description_misses(folder, monkeypatch):
+    assert [cache.fetch(text, text.encode) for text in "aba"] == [b"a", b"b", b"a"]
+    monkeypatch.setattr(cache, "_edition", lambda: "a later one")
+    assert cache.fetch("a", lambda: b"new") == b"new" and len(entries(folder)) == 3
+
+
+def test_an_unwritable_cache_is_bypassed_and_an_empty_setting_turns_it_off(folder, monkeypatch):
+    (folder / "file").touch()
+    monkeypatch.setenv(cache.SETTING, str(folder / "file" / "cache"))
+    with pytest.warns(UserWarning, match="is bypassed .* see PALLAS_KERNELS_CACHE_DIR"):
+        assert cache.fetch("a", lambda: b"module") == b"module"
+    monkeypatch.setenv(cache.SETTING, "")
+    assert [cache.fetch("a", text.encode) for text in "xy"] == [b"x", b"y"]
+
+
+def test_eight_processes_start_at_once(folder):
+    script = """
+import os, warnings
+from pallas_kernels.gpu import cache
+warnings.simplefilter("error", UserWarning)
+for _ in range(3):
+    os.fork()
+assert all(cache.fetch(str(i), lambda: bytes([i]) * 300_000) == bytes([i]) * 300_000 for i in range(60))
+os.write(1, b"whole ")
+"""
+    assert run_python("-c", script).count("whole") == 8 and len(entries(folder)) == 60
+
+
+@pytest.mark.usefixtures("kernels")
+def test_warming_up_writes_nothing():
+    given, results = tensors(CALLS["kda_verify"]), []
+    bridge.warm_up(lambda _: results.append(bridge.kda_verify(**given)), [0], progress=False)
+    assert not results[0][0].any()
+    assert_same(results[0][1], CALLS["kda_verify"]["scratch"])
+
+
+@pytest.mark.gpu
+def test_after_warming_up_the_first_call_can_be_captured(capsys):
+    scores = torch.randn(9, 3000, device="cuda")
+    step = lambda rows: bridge.top_k(scores[:rows], 77)  # noqa: E731
+    assert bridge.warm_up(step, [1, 3, 4, 9]) == 3 and capsys.readouterr().err.endswith("#] 3/3\n")
+    assert bridge.warm_up(step, [9]) == 0
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = step(9)
+    graph.replay()
+    assert_same(got, stable_top_k(scores.cpu().numpy(), 77))
+
+
+@pytest.mark.gpu
+def test_threads_that_compile_and_launch_at_once():
+    def work(name):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [getattr(Ops("torch"), name)(**CALLS[name]) for _ in range(10)]
+
+    names = ["select_blocks", "top_k", "select_dense", "kda_verify"] * 2
+    with ThreadPoolExecutor(8) as threads:
+        for name, results in zip(names, list(threads.map(work, names)), strict=True):
+            assert_same(results, [getattr(Ops("torch"), name)(**CALLS[name])] * 10)
