@@ -27,7 +27,7 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "kda commit": kda.commit,
     "kda decode": kda.decode,
 }
-
+TIMED_IN_JAX = "step", "fp4", "prefill within 256 MiB", "top-k", "top-k, other rows"
 
 type Key = tuple[str, dict[str, Any]]
 """A group, and the arguments of its function."""

@@ -29,7 +29,8 @@ def verify(x: Layer, norm: bool = False, **options: Any) -> Any:
 def _decode(x: Layer, norm: bool = False, **options: Any) -> Any:
     weights = dataclasses.replace(x.weights, norm=x.norm) if norm else x.weights
     options |= dict(lower_bound=LOWER_BOUND, norm_gate=x.norm_gate[:, 0] if norm else None)
-    return bridge.kda_decode(x.qkv[:, 0], x.gate[:, 0], x.beta[:, 0], weights, x.state, x.slots, **options)
+    qkv, gate, beta = x.first_token
+    return bridge.kda_decode(qkv, gate, beta, weights, x.state, x.slots, **options)
 
 
 def _commit(x: Layer, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """Random inputs of a KDA layer on the GPU, by default at Kimi-K3's sizes on one of eight ranks."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ class Layer:
     last_steps: Any
     token_offsets: Any
     """These three restate, in the form that SGLang takes, what our functions assume or are given."""
+
+    @functools.cached_property
+    def first_token(self) -> tuple[Any, Any, Any]:
+        return self.qkv[:, 0], self.gate[:, 0], self.beta[:, 0]
 
 
 def layer(dtype: str, heads: int, tokens: int, batch: int, ring: bool = False, layers: tuple[int, ...] = ()) -> Layer:

@@ -106,10 +106,7 @@ def _family(key: cases.Key) -> tuple[Any, ...]:
     return group, *list(params.values())[: None if group == "step" else -1]
 
 
-def run(selected: Sequence[cases.Key], jobs: int, advance: Callable[[str], None]) -> list[Record]:
-    """Calls `advance(stage)` as each case completes one of the `STAGES`."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1")
+def _run_cases(selected: Sequence[cases.Key], jobs: int, advance: Callable[[str], None]) -> list[Record]:
     workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(min(jobs, len(selected)))]
     idle: queue.SimpleQueue[ProcessPoolExecutor] = queue.SimpleQueue()
     for worker in workers:
@@ -135,5 +132,21 @@ def run(selected: Sequence[cases.Key], jobs: int, advance: Callable[[str], None]
             advance(STAGES[1])
     finally:
         for worker in workers:
-            worker.shutdown(wait=False, cancel_futures=True)
+            worker.shutdown(cancel_futures=True)
     return records
+
+
+def run(selected: Sequence[cases.Key], jobs: int, advance: Callable[[str], None]) -> list[Record]:
+    """Calls `advance(stage)` as each case completes one of the `STAGES`.
+
+    JAX keeps what it has allocated, which a dozen workers cannot afford. So the cases in which JAX only checks answers
+    run apart, with an allocator that gives memory back but is too slow to be timed.
+    """
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1")
+    records = []
+    for timed_in_jax, allocator in ((True, "default"), (False, "platform")):
+        os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = allocator
+        if some := [key for key in selected if (key[0] in cases.TIMED_IN_JAX) == timed_in_jax]:
+            records += _run_cases(some, jobs, advance)
+    return sorted(records, key=lambda record: selected.index((record["group"], record["params"])))

@@ -18,11 +18,11 @@ _RECORDS = frozenset(x for x in vars(records).values() if dataclasses.is_datacla
 
 def outline(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:
     """Appends the tensors to `tensors`, and all else to `key`. Runs on every call."""
+    key += map(type, values)
     for x in values:
-        key.append(kind := type(x))
         if x is None:
             continue
-        if kind is _TENSOR:
+        if (kind := type(x)) is _TENSOR:
             tensors.append(x)
         elif kind in _RECORDS:
             outline(x.__dict__.values(), key, tensors)

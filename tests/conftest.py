@@ -36,6 +36,11 @@ def pytest_report_header():
     return f"kernels run {'on the GPU' if ON_GPU else 'in the interpreter; tests that need a GPU are skipped'}"
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--arch"):  # The others do not depend on it, or name an architecture themselves.
+        items[:] = [x for x in items if "kernels" in x.fixturenames and x.path.name != "test_architectures.py"]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")

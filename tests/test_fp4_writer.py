@@ -100,6 +100,15 @@ def test_queries_match_the_reference(rows, heads, dtype, seed):
     assert_same(Ops("jax").prepare_fp4_queries(*arguments, **options), want)
 
 
+def test_under_vmap_and_differentiation():
+    keys, caches, slots = vectors(0, 3, 2, dtype=np.float32), np.zeros((3, 1, 544), np.uint8), ints(5, 1)
+    got = jax.jit(jax.vmap(lambda cache, keys: pk.store_fp4_keys(cache, keys, slots, skip_slot=1)))(caches, keys)
+    assert_same(got, np.stack([REFERENCE.store_fp4_keys(caches[0], x, slots, skip_slot=1) for x in keys]))
+    assert_same(jax.vmap(pk.quantize_fp4)(keys), REFERENCE.quantize_fp4(keys))
+    rounded = REFERENCE.dequantize_fp4(*REFERENCE.quantize_fp4(keys)).astype(np.float32)
+    assert_same(jax.grad(lambda x: (x * pk.dequantize_fp4(*pk.quantize_fp4(x))).sum())(keys), rounded)
+
+
 def test_strided_keys_and_a_pool_with_gaps():
     keys, turn, slots = vectors(0, 20), rope(0, 20), np.arange(20) * 3
     want = np.full((8, 68 * 8 + 32), 85, np.uint8)

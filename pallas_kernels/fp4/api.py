@@ -5,7 +5,7 @@ from typing import Literal
 import jax
 
 from pallas_kernels import dispatch
-from pallas_kernels.fp4 import op, writer_op
+from pallas_kernels.fp4 import op, transforms, writer_op
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import RmsNorm, Rope, Table
 
@@ -18,7 +18,7 @@ def quantize_fp4(
     Each 32 elements share the least power-of-two scale, at least 2^-13, under which none exceeds 6. The even element
     of a pair is in the low nibble. A value halfway between two codes goes to the even one, or toward zero.
     """
-    return dispatch.call(writer_op.QUANTIZE_FP4, implementation, x=x, ties=ties)
+    return transforms.call(writer_op.QUANTIZE_FP4, implementation, x=x, ties=ties)
 
 
 def dequantize_fp4(payload: jax.Array, scales: jax.Array, *, implementation: Implementation = None) -> jax.Array:
@@ -48,7 +48,7 @@ def store_fp4_keys(
         rope: Applied next, and followed by the model's first quantiser stage, as in `prepare_fp4_queries`.
         distinct: Promises that no slot is written twice, which saves the search for repeats.
     """
-    return dispatch.call(
+    return transforms.call(
         writer_op.STORE_FP4_KEYS,
         implementation,
         cache=cache,
@@ -72,7 +72,7 @@ def prepare_fp4_queries(
     went down to 2^-126, with ties to even. `weights`, bfloat16 or float32 `[rows, heads]`, is multiplied in float32.
     """
     arguments = dict(q=q, weights=weights, rope=rope, weight_scale=weight_scale)
-    return dispatch.call(writer_op.PREPARE_FP4_QUERIES, implementation, **arguments)
+    return transforms.call(writer_op.PREPARE_FP4_QUERIES, implementation, **arguments)
 
 
 def fp4_scores(

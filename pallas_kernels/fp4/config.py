@@ -49,7 +49,9 @@ def for_rows(launcher: Launcher, heads: int, table: Table, rows: int, columns: i
     # Unless launches overlap, starting the last two blocks of each multiprocessor costs a small job more than it gains.
     each = 4 if launcher.overlaps or rows * columns > 2**18 else 2
     most_tiles = 4 if resident(4) >= 3 else 2
-    if device.capability != (9, 0) or (heads > 32 and not stream.has_runs(table)):  # These need over 128 registers.
+    if device.capability != (9, 0):  # Registers allow no more blocks than this, here and below.
+        each, most_tiles = min(each, 3 if heads <= 32 else 2), 2
+    elif heads > 32 and not stream.has_runs(table):
         each, most_tiles = min(each, 3), 2
     blocks = min(each, resident(most_tiles)) * device.multiprocessors
     tiles = 1 if rows * columns <= 64 * blocks else 2 if rows * columns <= 512 * blocks else most_tiles
@@ -65,6 +67,6 @@ def for_groups(device: Device, heads: int, rows: int) -> Config:
 
 def most_rows(device: Device, heads: int, table: Table) -> int:
     """As many as registers and shared memory hold."""
-    limit = 6 if device.capability != (9, 0) else 12 if stream.has_runs(table) else 8
-    sizes = range(min(384 // heads, limit), 0, -1)
+    limit = min(384 // heads, 12 if stream.has_runs(table) else 8)
+    sizes = range(limit if device.capability == (9, 0) else min(192 // heads, 6), 0, -1)
     return next(n for n in sizes if device.resident_blocks(sum(for_groups(device, heads, n).shared_words.values())))
