@@ -96,6 +96,7 @@ def test_rounds_that_keep_one_token_are_decode(kernels, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("ring", [False, True])
 def test_a_graph_follows_changed_slots_and_allocates_only_outputs(ring):
     def run(x, accepted):
@@ -116,6 +117,7 @@ def test_a_graph_follows_changed_slots_and_allocates_only_outputs(ring):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("tokens", range(1, 17))
 def test_every_token_count_at_every_split(tokens):
     """Each count is machine code of its own. Ring and snapshots, split in different ways, must give the same bits."""
@@ -133,6 +135,7 @@ def test_every_token_count_at_every_split(tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("kernels")
 def test_two_streams_give_the_same_bits_every_time():
     problems = [on_device(problem(range(n), 8, heads=12, dtype=BF16, ring=True, norm=True, seed=n)) for n in (2, 40)]
     alone = [x.verify(bridge)[0] for x in problems]
@@ -165,6 +168,7 @@ def step_arguments(ring, pool=None):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("ring", [False, True])
 def test_donated_pools_are_updated_in_place(ring):
     pools, *rest = step_arguments(ring, pool=30)

@@ -11,6 +11,7 @@ from pallas_kernels.op import Implementation, Op
 
 def call(op: Op, implementation: Implementation, **arguments: Any) -> Any:
     """No gradient flows through rounding. Unless the kernels are asked for by name, `vmap` maps the reference."""
+    tree: Any
     leaves, tree = jax.tree.flatten(arguments)
     traced = {i: lax.stop_gradient(x) for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
 
