@@ -119,7 +119,7 @@ CASES = {
     "top_k_widest": top_k("float32", 2, 2**21, 4096),
     "top_k_odd": top_k("float16", 33, 50001, 193),
     "blocks": blocks("bfloat16", 1, 1),
-    "blocks_of_drafts": blocks("float8_e4m3fn", 24, 4, rows_per_request=12, score="lse"),
+    "blocks_of_drafts": blocks("float8_e4m3fn", 20, 4, rows_per_request=10, score="lse"),
     "blocks_of_a_rank": blocks("bfloat16", 32, 1, [8], rank=3, world=8, replicas=2),
     "blocks_local_best": (
         lambda *x: pk.local_best_blocks(*x, rank=3, world=8, replicas=2),

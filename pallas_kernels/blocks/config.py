@@ -7,7 +7,7 @@ from pallas_kernels.gpu.kernel import Launcher
 
 THREADS, WARPS = 128, 4
 MAX_QUERIES = 64
-"""Heads times rows that share one read of the keys: they fill a warp's registers, and past 48 a few spill."""
+"""Heads times rows that share one read of the keys: they fill a warp's registers, and past 40 a few may spill."""
 
 
 @dataclasses.dataclass(frozen=True)
