@@ -11,7 +11,7 @@ demo: uv
 	$(RUN) --no-dev python -m pallas_kernels demo
 
 test: uv
-	$(DEVELOP) python -m pytest -n auto --maxprocesses 12 $(ARGS)
+	$(DEVELOP) python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 # What needs more downloads: SGLang's source, the newest JAX, and installing the package as a user would.
 NEWEST := .tools/newest-jax
