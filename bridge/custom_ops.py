@@ -59,8 +59,10 @@ class _Argument:
 
     def rebuild(self, flat: Iterator[Any]) -> Any:
         first, *rest = (next(flat) for _ in self.parts)
-        if not self.records or first is None:
-            return rest[0] if len(rest) == 1 and not self.records and first is None else first
+        if not self.records:
+            return rest[0] if rest and first is None else first
+        if first is None:
+            return None
         if first not in self.records:
             raise TypeError(f"{self.name} must be a {' or a '.join(self.records)}, got {first}")
         members = dict(zip((part for part, _ in self.parts[1:]), rest, strict=True))

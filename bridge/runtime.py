@@ -16,7 +16,7 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.c
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 on_device: Any = torch.cuda.device
 empty_on_current_device: Any = _guards._empty_strided_cuda
-"""Takes a shape, strides and a dtype, and a third of the time of `torch.empty`."""
+"""Takes a shape, strides and a dtype, without the argument parsing of `torch.empty`."""
 
 
 @functools.cache

@@ -17,8 +17,9 @@ def _draw(done: int, total: int) -> None:
 def warm_up[T](step: Callable[[T], object], shapes: Iterable[T], *, progress: bool = True) -> int:
     """Compiles every kernel that `step(shape)` would launch for any of `shapes`, and returns how many were new.
 
-    `step` is called for each shape, but none of our kernels runs: new results hold zeros, and no argument is written.
-    Afterwards the same calls can be captured in a CUDA graph at once. The progress bar goes to standard error.
+    `step` is called for each shape, but none of our kernels runs: new results hold zeros, and no pool is written.
+    Collectives and calls that go through DLPack do run. Afterwards the same calls can be captured in a CUDA graph at
+    once. The progress bar goes to standard error.
     """
     if not callable(step):
         raise TypeError(f"step must be a function of one shape, got {type(step).__name__}")

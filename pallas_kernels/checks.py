@@ -32,6 +32,11 @@ def record(name: str, x: Any, *kinds: type) -> None:
         raise TypeError(f"{name} must be a {' or a '.join(kind.__name__ for kind in kinds)}, got {type(x).__name__}")
 
 
+def pair(name: str, x: Any, members: str) -> None:
+    if not isinstance(x, tuple) or len(x) != 2 or any(member is None for member in x):
+        raise TypeError(f"{name} must be a pair {members}")
+
+
 def integer(name: str, x: Any, low: int, high: int) -> None:
     if isinstance(x, bool) or not isinstance(x, int):
         got = "an array" if isinstance(x, Buffer) else type(x).__name__

@@ -1,4 +1,4 @@
-"""Plain XLA versions of every op: the specification of the kernels, and the fallback without a Hopper GPU.
+"""Plain XLA versions of every op: the specification of the kernels, and the fallback without a supported GPU.
 
 They take the public functions' arguments, less `implementation`, and do not check them.
 """

@@ -3,25 +3,19 @@
 import dataclasses
 
 import numpy as np
-from support import BF16, ints, padded, random_table
+from support import BF16, Arguments, ints, padded, random_table
 
 import pallas_kernels as pk
 
 
 @dataclasses.dataclass
-class Problem:
+class Problem(Arguments):
     """On a coarse grid, so that every order of summation gives the same bits. Few pages, so that blocks tie."""
 
     q: np.ndarray
     keys: np.ndarray
     table: pk.PageTable | pk.TokenTable
     lengths: np.ndarray
-
-    def __iter__(self):
-        return iter(vars(self).values())
-
-    def replace(self, **changes):
-        return dataclasses.replace(self, **changes)
 
 
 def problem(lengths, capacity, *, seed=0, heads=4, dtypes=(BF16, BF16), page=128, slots=1536, drafts=1, damage=0.0):

@@ -102,8 +102,18 @@ def golden(name):
         return {name: file[key].view(dtypes[kind]) if kind else file[key] for key, (name, _, kind) in parts.items()}
 
 
+class Arguments:
+    """For a dataclass of an op's leading arguments, in order."""
+
+    def __iter__(self):
+        return iter(vars(self).values())
+
+    def replace(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+
 @dataclasses.dataclass
-class Problem:
+class Problem(Arguments):
     """Scoring inputs on a coarse grid, so that every order of summation gives the same bits, and ties abound."""
 
     q: np.ndarray
@@ -111,12 +121,6 @@ class Problem:
     cache: np.ndarray
     table: pk.PageTable | pk.TokenTable
     lengths: np.ndarray
-
-    def __iter__(self):
-        return iter(vars(self).values())
-
-    def replace(self, **changes):
-        return dataclasses.replace(self, **changes)
 
 
 def random_table(rng, rows, capacity, slots, table_page, ratio=1, lines=3, damage=0.0):

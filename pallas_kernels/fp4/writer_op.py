@@ -101,7 +101,7 @@ def _launch_store(
         **rest,
     )
     shared = {} if rest["distinct"] else repeats.SHARED_WORDS
-    _launch(launcher, writer.store_keys, keys.shape[0], operands, writes=[], updates=[pages], shared=shared)
+    _launch(launcher, writer.store_keys, keys.shape[0], operands, updates=[pages], shared=shared)
     cache.handle = pages.handle
 
 
@@ -111,8 +111,7 @@ def _check_queries(q: Any, weights: Any, rope: Any, weight_scale: Any, out: Any)
     _check_rope(rope, rows)
     checks.number("weight_scale", weight_scale, 1)
     if out is not None:
-        if not isinstance(out, tuple) or len(out) != 2 or any(x is None for x in out):
-            raise TypeError("out must be a pair (q, weights)")
+        checks.pair("out", out, "(q, weights)")
         checks.output("out[0]", out[0], "bfloat16", rows, heads, HEAD_DIM, exact=True)
         checks.output("out[1]", out[1], "bfloat16", rows, heads, exact=True)
 

@@ -28,8 +28,8 @@ def _check_layer(out: Any, **arguments: Any) -> None:
 
 
 def _check_source(num_candidates: Any, out: Any, **rest: Any) -> None:
-    if out is not None and (not isinstance(out, tuple) or len(out) != 2 or any(x is None for x in out)):
-        raise TypeError("out must be a pair (Selection, candidates)")
+    if out is not None:
+        checks.pair("out", out, "(Selection, candidates)")
     _check_layer(out=out and out[0], **rest)
     checks.integer("num_candidates", num_candidates, 1, checks.MAX_K)
     checks.output("out[1]", out and out[1], "int32", rest["q"].shape[0], num_candidates)

@@ -36,7 +36,7 @@ class Scratch:
         return ((memory_budget or DEFAULT_BUDGET) - _ROUNDING) // (self.bytes(1) - _ROUNDING)
 
     def tile(self, rows: int, memory_budget: int | None) -> int:
-        """Tiles of about equal size, which split no group of rows if they can help it."""
+        """Tiles of about equal size, in multiples of 8 rows if that many fit."""
         most = min(self.fitting(memory_budget), MOST_ROWS)
         step = 8 if most >= 8 else 1
         tiles = -(-rows // (most // step * step))

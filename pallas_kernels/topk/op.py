@@ -44,8 +44,7 @@ def _check(
     for name, x in (("lengths", lengths), ("starts", starts), ("offsets", offsets)):
         checks.optional(name, x, checks.INDEX, rows)
     if return_values and out is not None:
-        if not isinstance(out, tuple) or len(out) != 2 or any(x is None for x in out):
-            raise TypeError("out must be a pair (values, indices) when return_values is set")
+        checks.pair("out", out, "(values, indices) when return_values is set")
         checks.output("out[0]", out[0], scores.dtype.name, rows, k)
         out = out[1]
     if table is None:
