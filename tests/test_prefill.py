@@ -169,6 +169,18 @@ def test_a_long_prompt_needs_few_kernels_and_one_size_of_scratch(plans, listed):
         assert max(plan.scratch_bytes for plan in plans[role::3]) == plans[role].scratch_bytes <= 2**28
 
 
+def test_a_growing_context_needs_no_new_kernels_or_one_for_each_doubling(plans):
+    q, weights, cache, table, lengths = tensors(list(problem([0, 0], 3072)), "cpu")
+    for step in range(1, 1001):
+        bridge.select_dense(q, weights, cache, table, lengths.fill_(3 * step))
+    assert len(plans) == 1000 and len(set(plans)) == 1
+    for step in range(1, 1001):
+        live = dataclasses.replace(table, pages=table.pages[:, : -(-3 * step // 64)])
+        bridge.select_dense(q, weights, cache, live, lengths.fill_(3 * step))
+    doublings = 7  # Of the width, from 64 to 4096; each may call for a scorer and a selection.
+    assert len({step.kernel for plan in plans for step in plan.steps}) <= 2 * doublings
+
+
 @pytest.mark.parametrize("memory_budget", [None, 700_000, 2**28])
 @pytest.mark.parametrize("rows", [1, 30, 4096])
 def test_the_scratch_is_as_announced(plans, rows, memory_budget):
