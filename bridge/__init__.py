@@ -23,7 +23,6 @@ from pallas_kernels.bridge.api import (
     store_fp4_keys,
     top_k,
 )
-from pallas_kernels.bridge.dispatch import force_dlpack
 from pallas_kernels.bridge.dlpack import to_jax, to_torch, wrap
 from pallas_kernels.bridge.warm import warm_up
 from pallas_kernels.indexer.api import scratch_bytes
@@ -54,7 +53,6 @@ __all__ = [
     "best_candidates",
     "block_scores",
     "dequantize_fp4",
-    "force_dlpack",
     "fp4_scores",
     "kda_commit",
     "kda_decode",

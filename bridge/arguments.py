@@ -17,20 +17,22 @@ _RECORDS = frozenset(x for x in vars(records).values() if dataclasses.is_datacla
 
 
 def outline(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:
-    """Appends the tensors to `tensors`, and all else to `key`. Runs on every call."""
-    key += map(type, values)
+    """Appends the tensors to `tensors`, and all else, with its place among them, to `key`. Runs on every call."""
     for x in values:
-        if x is None:
-            continue
         if (kind := type(x)) is _TENSOR:
             tensors.append(x)
+        elif x is None:
+            key.append(len(tensors))
         elif kind in _RECORDS:
+            key += len(tensors), kind
             outline(x.__dict__.values(), key, tensors)
         elif kind is tuple:
-            key.append(len(x))
+            key += len(tensors), kind, len(x)
             outline(x, key, tensors)
+        elif kind is int or not isinstance(x, _TENSOR):
+            key += len(tensors), kind, x
         else:
-            (tensors if kind is not int and isinstance(x, _TENSOR) else key).append(x)
+            tensors.append(x)
 
 
 def layouts(tensors: list[torch.Tensor]) -> tuple[Any, ...]:

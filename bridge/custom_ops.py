@@ -8,19 +8,18 @@ import dataclasses
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import torch
 
 from pallas_kernels.bridge import arguments
-from pallas_kernels.op import Op
+from pallas_kernels.op import Op, returned
 from pallas_kernels.records import Selection
 
 _library = torch.library.Library("pallas_kernels", "DEF")
 _TYPES: dict[Any, str] = {torch.Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
-_FOR_RANKS = "group", "rank", "world", "replicas", "split", "expected_length"
 
 
 def _alternatives(annotation: Any) -> list[Any]:
@@ -135,22 +134,14 @@ class CustomOp:
 REGISTRY: dict[str, CustomOp] = {}
 
 
-def define[F: Callable[..., Any]](op: Op, results: int) -> Callable[[F], F]:
-    """Registers a function of `api`, and leaves it as it is. Ranks are no part of a custom op."""
-
-    def register(function: F) -> F:
-        parameters = inspect.signature(function).parameters
-        left_out = "out", *_FOR_RANKS * ("group" in parameters)
-        kept = tuple(_Argument.of(parameter) for name, parameter in parameters.items() if name not in left_out)
-        custom = REGISTRY[op.name] = CustomOp(op, function, kept, results)
-        for name in (op.name, f"{op.name}.out")[: 1 + ("out" in parameters)]:
-            _library.define(name + custom.schema(into=name != op.name))
-            for backend in ("CPU", "CUDA"):
-                _library.impl(name, custom.run, backend)
-            torch.library.register_fake(f"pallas_kernels::{name}", custom.fake, lib=_library)
-        return function
-
-    return register
+def register(op: Op, function: Callable[..., Any], parameters: Sequence[inspect.Parameter], results: int) -> None:
+    kept = tuple(_Argument.of(x) for x in parameters if x.name != "out")
+    custom = REGISTRY[op.name] = CustomOp(op, function, kept, results)
+    for name in [op.name] + [f"{op.name}.out"] * (len(kept) < len(parameters)):
+        _library.define(name + custom.schema(into=name != op.name))
+        for backend in ("CPU", "CUDA"):
+            _library.impl(name, custom.run, backend)
+        torch.library.register_fake(f"pallas_kernels::{name}", custom.fake, lib=_library)
 
 
 def call(op: Op, given: dict[str, Any]) -> Any:
@@ -161,4 +152,4 @@ def call(op: Op, given: dict[str, Any]) -> Any:
     else:
         made = overloads.default(*custom.flatten(given))
         results = _arrange(op, given, list(made) if custom.results > 1 else [made])
-    return op.returned(results, given)
+    return returned(results, given.get(op.updates))

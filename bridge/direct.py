@@ -17,6 +17,8 @@ from pallas_kernels.gpu.interpreter import interpret
 from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher
 from pallas_kernels.gpu.machine import Region
 
+_MODULO_16 = bytes(range(16)) * 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -65,16 +67,24 @@ def _assembler(results: Any) -> Callable[[list[Any]], Any]:
 class Plan:
     """The allocations and launches of an op for one combination of shapes, strides and options."""
 
-    def __init__(self, recorder: Recorder, out: Any, tensors: list[Any], interpreted: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, out: Any, updated: int | None, tensors: list[Any], interpreted: bool
+    ) -> None:
+        """`updated` is the place among the call's arguments of the one that the op updates."""
         self.device, self.steps, self.interpreted = tensors[0].device, recorder.steps, interpreted
-        self.index, self.assemble, self.matches = self.device.index, _assembler(out), runtime.matcher(tensors)
-        self.misalignments = [x.data_ptr() & 15 for x in tensors]
+        self.index, self.assemble, self.updated = self.device.index, _assembler(out), updated
+        self._matches, self._pack = runtime.matcher(tensors), struct.Struct(f"<{len(tensors)}Q").pack
+        self._misalignments = bytes(x.data_ptr() & 15 for x in tensors)
         # Results are tensors of their own, and come first. The other buffers are parts of one, freed on return.
         results = [x for x in recorder.allocated if x in jax.tree.leaves(out)]
         self.new = [(x.shape, x.strides, arguments.torch_dtype(x.dtype)) for x in results]
         sizes = [-(-x.span // 256) * 256 or 256 for x in recorder.allocated[len(results) :]]
         self.offsets = list(itertools.accumulate(sizes, initial=0))[:-1]
         self.scratch_bytes = max(sum(sizes), recorder.reserved)
+
+    def fits(self, tensors: list[Any], addresses: list[int]) -> bool:
+        """Whether the tensors have the layouts of those that were planned for. Bytes are quicker than a loop."""
+        return self._matches(*tensors) and self._pack(*addresses)[::8].translate(_MODULO_16) == self._misalignments
 
     @property
     def kernels(self) -> list[tuple[Kernel, int]]:

@@ -27,14 +27,14 @@ def _write_back(updated: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     return updated if result.data_ptr() == updated.data_ptr() else updated.copy_(result)
 
 
-def call(op: Op, implementation: Implementation, copy: bool, given: dict[str, Any]) -> Any:
+def call(op: Op, /, implementation: Implementation, copy: bool, **given: Any) -> Any:
     dlpack.refuse_capture(f"this call of {op.name}")
     with jax.enable_x64(True):  # Otherwise JAX would copy int64 indices to narrow them.
         inputs = {name: x for name, x in given.items() if name != "out"}
         shared = arguments.convert(
             inputs, lambda name, x: dlpack.share(name, x, copy and name.partition(".")[0] != op.updates)
         )
-        results = jax.tree.map(dlpack.to_torch, dispatch.call(op, implementation, True, **shared))
+        results = jax.tree.map(dlpack.to_torch, dispatch.call(op, implementation, donate=True, **shared))
     if not op.updates:
         return deliver(given["out"], results)
     updated = given[op.updates]

@@ -1,27 +1,21 @@
-"""Exact, deterministic GPU kernels for long-context LLM serving. For torch tensors, see `pallas_kernels.bridge`."""
+"""Exact, deterministic GPU kernels for long-context LLM serving. For torch tensors, see `pallas_kernels.bridge`.
 
-from pallas_kernels.api import (
+One selection rule holds everywhere: the higher score wins, then the lower index; -0 equals +0; NaN ranks as -inf.
+Results ascend by index and end in -1. `implementation` is "pallas", "xla", or None for the kernels where they can run.
+"""
+
+from pallas_kernels.blocks.api import block_scores, local_best_blocks, merge_best_blocks, select_blocks
+from pallas_kernels.dispatch import default_implementation
+from pallas_kernels.fp4.api import dequantize_fp4, fp4_scores, prepare_fp4_queries, quantize_fp4, store_fp4_keys
+from pallas_kernels.indexer.api import (
     best_candidates,
-    block_scores,
-    default_implementation,
-    dequantize_fp4,
-    fp4_scores,
-    kda_commit,
-    kda_decode,
-    kda_verify,
     keep_tails,
-    local_best_blocks,
-    merge_best_blocks,
-    prepare_fp4_queries,
-    quantize_fp4,
     scratch_bytes,
     select_and_publish,
-    select_blocks,
     select_dense,
     select_from_candidates,
-    store_fp4_keys,
-    top_k,
 )
+from pallas_kernels.kda.api import kda_commit, kda_decode, kda_verify
 from pallas_kernels.records import (
     KdaRing,
     KdaSnapshots,
@@ -34,6 +28,7 @@ from pallas_kernels.records import (
     SlotList,
     TokenTable,
 )
+from pallas_kernels.topk.api import top_k
 
 __all__ = [
     "KdaRing",

@@ -3,16 +3,17 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
+from pallas_kernels import ranks
 from pallas_kernels.gpu.devices import H100, Device
 from pallas_kernels.gpu.jax_launcher import JaxLauncher
 from pallas_kernels.gpu.kernel import Buffer
-from pallas_kernels.op import Implementation, Op, choose
+from pallas_kernels.op import Implementation, Op, choose, returned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,14 @@ def find_target(array: Any = None) -> tuple[Target | None, str | None]:
     return Target(found), found.obstacle
 
 
+def default_implementation() -> tuple[Literal["pallas", "xla"], str]:
+    """What `implementation=None` runs on JAX's default device for an op that has kernels, and why."""
+    target, obstacle = find_target()
+    if obstacle or target is None:
+        return "xla", obstacle or ""
+    return "pallas", f"{target.device.name} is {target.device.architecture}"
+
+
 def _is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray)
 
@@ -76,7 +85,8 @@ def _run(op: Op, target: Target | None, tree: Any, statics: tuple[Any, ...], upd
     if target is None or op.launch is None:
         return op.reference(**arguments(lambda x: x))
     launcher = JaxLauncher(target.device, target.interpreted)
-    return jax.tree.map(launcher.result, op.returned(op.launch_into(launcher, **buffers, out=None), buffers))
+    out = op.launch_into(launcher, **buffers, out=None)
+    return jax.tree.map(launcher.result, returned(out, buffers.get(op.updates)))
 
 
 def _swap(results: Any) -> Any:
@@ -96,7 +106,7 @@ def check_kinds(op: Op, arguments: dict[str, Any]) -> None:
             raise TypeError(f"{name} holds a torch tensor; use pallas_kernels.bridge.{op.name} for those")
 
 
-def call(op: Op, implementation: Implementation, donate: bool = False, /, **arguments: Any) -> Any:
+def call(op: Op, /, implementation: Implementation, donate: bool = False, **arguments: Any) -> Any:
     """`donate` gives up the argument that the op updates, so that even a call outside `jit` works in place."""
     check_kinds(op, arguments)
     members = jax.tree.leaves(arguments[op.updates]) if op.updates else []
@@ -113,7 +123,7 @@ def call(op: Op, implementation: Implementation, donate: bool = False, /, **argu
 
 
 @dataclasses.dataclass(frozen=True)
-class JaxFrontend:
+class _Frontend:
     implementation: Implementation
 
     def call(self, op: Op, /, **arguments: Any) -> Any:
@@ -126,3 +136,10 @@ class JaxFrontend:
 
     def deliver(self, out: None, results: Any) -> Any:
         return results
+
+
+def across_ranks(
+    steps: Callable[..., Any], op: Op, /, implementation: Implementation, axis_name: Hashable | None, **arguments: Any
+) -> Any:
+    """Calls `steps(frontend, op, ranks, **arguments)`, which runs ops with collectives between them."""
+    return steps(_Frontend(implementation), op, ranks.along(axis_name), out=None, **arguments)

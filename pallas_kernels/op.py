@@ -22,7 +22,7 @@ class Op:
     launch: Callable[..., None] | None
     """Given a `Launcher` and `out` too, launches the kernels. None if there are none."""
     reference: Callable[..., Any]
-    updates: str | None = None
+    updates: str = ""
     """The argument whose new value the op returns: alone, or as the second of a pair."""
 
     def launch_into(self, launcher: Launcher, out: Any, **arguments: Any) -> Any:
@@ -32,10 +32,10 @@ class Op:
         self.launch(launcher, out=out, **arguments)
         return out
 
-    def returned(self, out: Any, arguments: dict[str, Any]) -> Any:
-        if self.updates is None:
-            return out
-        return arguments[self.updates] if out is None else (out, arguments[self.updates])
+
+def returned(out: Any, updated: Any) -> Any:
+    """What a function returns, given its new results and what it updated, either of which may be None."""
+    return out if updated is None else updated if out is None else (out, updated)
 
 
 def no_results(empty: Empty, /, **_: Any) -> None:

@@ -98,7 +98,7 @@ def select_from_candidates(
 def for_rank(select: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a layer give only one rank's run of the rows, padded with rows that see nothing."""
 
-    def part(rank: Any, world: int, table: Table, lengths: Any, positions: Any, **arguments: Any) -> Any:
+    def part(table: Table, lengths: Any, positions: Any, rank: Any = 0, world: int = 1, **arguments: Any) -> Any:
         lengths = tables.visible_keys(table, lengths, positions)
         if world > 1 and len(lengths):
             share = -(-len(lengths) // world)

@@ -14,7 +14,7 @@ import pytest
 import torch
 from support import ON_GPU, SMALL_GPU, Ops
 
-from pallas_kernels import dispatch
+from pallas_kernels import bridge, dispatch
 from pallas_kernels.gpu.devices import EXAMPLES
 
 hypothesis.settings.register_profile(
@@ -58,6 +58,20 @@ def kernels(request):
         device = dataclasses.replace(device or SMALL_GPU, multiprocessors=SMALL_GPU.multiprocessors)
     with dispatch.targeting(device, interpreted=not ON_GPU) if device else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture
+def unknown_jax(monkeypatch):
+    """A context in which the bridge cannot launch directly, and must say so."""
+
+    @contextlib.contextmanager
+    def context():
+        with monkeypatch.context() as patch, pytest.warns(UserWarning, match="calls go through DLPack"):
+            for name, value in dict(_direct_obstacle=lambda _: "the JAX is unknown", _plans={}, _latest={}).items():
+                patch.setattr(bridge.dispatch, name, value)
+            yield
+
+    return context
 
 
 @pytest.fixture(params=["jax", "torch"])

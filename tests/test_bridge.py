@@ -1,5 +1,6 @@
 """Direct launch over torch tensors as an engine holds them."""
 
+import inspect
 import threading
 
 import jax
@@ -21,7 +22,7 @@ from support import (
 )
 
 import pallas_kernels as pk
-from pallas_kernels import bridge
+from pallas_kernels import bridge, reference
 from pallas_kernels.bridge import direct
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -103,10 +104,10 @@ def test_new_row_counts_and_widths_seldom_need_new_kernels(monkeypatch):
     assert len(seen) == 1
 
 
-def test_forcing_dlpack_gives_the_same_selections():
+def test_the_dlpack_fallback_gives_the_same_selections(unknown_jax):
     layers = tensors(step_inputs([3000, 70], 0))
     want = step(bridge, layers, implementation="pallas")
-    with bridge.force_dlpack():
+    with unknown_jax():
         assert_same(step(bridge, layers, implementation="pallas"), want)
         with pytest.raises(ValueError, match=r"q is not contiguous .* pass copy=True"):
             bridge.select_dense(spaced(layers[0][0]), *layers[0][1:])
@@ -200,6 +201,28 @@ def test_two_threads_on_two_streams():
     torch.cuda.synchronize()
     for row, got in zip(rows, results, strict=True):
         assert_same(torch.cat(got), stable_top_k(arrays(row), 512).repeat(200, 0))
+
+
+@pytest.mark.parametrize("name", reference.__all__)
+def test_the_reference_takes_the_same_arguments(name):
+    ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (pk, reference))
+    for_ranks = ["axis_name", "replicas", "split", "expected_length"] * ("axis_name" in ours)
+    expected = [x for x in ours.values() if x.name not in ("implementation", *for_ranks)]
+    if "options" in theirs:
+        theirs = {**inspect.signature(reference.block_scores).parameters, **theirs}
+        theirs = {x.name: theirs[x.name] for x in expected}
+    assert [(x.name, x.default) for x in theirs.values()] == [(x.name, x.default) for x in expected]
+
+
+def test_arguments_may_come_in_any_order_and_wrong_ones_are_named():
+    scores, lengths, starts = tensors((np.float32([[5, 4, 3, 9]]), ints(2), ints(1)))
+    for _ in range(2):
+        assert_same(bridge.top_k(scores, 3, lengths, starts=starts), ints([0, 1, -1]))
+        assert_same(bridge.top_k(starts=starts, lengths=lengths, k=3, scores=scores), ints([0, 1, -1]))
+        assert_same(bridge.top_k(starts=lengths, lengths=starts, k=3, scores=scores), ints([0, -1, -1]))
+    for arguments, message in ((dict(), "missing a required argument: 'k'"), (dict(k=1, dim=1), "argument 'dim'")):
+        with pytest.raises(TypeError, match=rf"top_k\(\): .*{message}"):
+            bridge.top_k(scores, **arguments)
 
 
 def test_importing_starts_nothing():

@@ -65,7 +65,7 @@ def test_slices_of_a_fused_projection_and_envelope_pools(kernels, dtype, ring):
 
 
 @pytest.mark.parametrize("ring", [False, True])
-def test_the_dlpack_path_updates_the_callers_tensors(kernels, ring):
+def test_the_dlpack_path_updates_the_callers_tensors(kernels, unknown_jax, ring):
     def run(x):
         out, scratch = x.verify(bridge)
         bridge.kda_commit(x.state, scratch, x.slots, tensors(ints(1, 2)))
@@ -75,7 +75,7 @@ def test_the_dlpack_path_updates_the_callers_tensors(kernels, ring):
     if ring:  # Give the output the shape of the ring's members, so that it could be handed their memory.
         x.scratch = pk.KdaRing(*(a[:, :, :2] for a in jax.tree.leaves(x.scratch)[:4]), x.scratch.conv)
     want = run(on_device(x))
-    with bridge.force_dlpack():
+    with unknown_jax():
         assert_same(run(on_device(x)), want)
 
 

@@ -139,7 +139,8 @@ def test_keep_tails(counts):
 def plans(monkeypatch):
     """The plans of calls that are recorded for an H100 and not run."""
     made = []
-    monkeypatch.setattr(bridge_dispatch, "_plans", {})
+    for name in ("_plans", "_latest"):
+        monkeypatch.setattr(bridge_dispatch, name, {})
     monkeypatch.setattr(direct.Plan, "_interpret", lambda plan, _: made.append(plan))
     with dispatch.targeting(H100, interpreted=True):
         yield made

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from prefill_support import layers
-from sglang_support import BLOCKS, SCENARIOS, K, Server, decode_layers, prefill_layers
+from sglang_support import BLOCKS, SCENARIOS, K, Replayed, Server, decode_layers, prefill_layers
 from support import REFERENCE, arrays, assert_same
 
 import pallas_kernels as pk
@@ -56,6 +56,18 @@ def test_the_indexers_match_the_reference():
     dense, source, _, consumer = layers(REFERENCE, server.x, K, BLOCKS)
     consumer = jax.tree.map(lambda x: x[[3, 4, 5, *range(9, 18)]], consumer)
     assert_same(prefill_layers(server, server.indexers(OURS), SimpleNamespace, TAILS), [dense, source, consumer])
+
+
+def test_a_prefill_shared_by_rows_gives_every_rank_the_whole_selection():
+    server, sent = Server([5, 1, 12], [900, 1, 700], 1), {}
+    indexer = server.indexers(OURS)[0]
+    for _ in range(2):  # The first turn fills in what the second gathers.
+        shards = [SimpleNamespace(group=Replayed(rank, sent), rank=rank, world=4) for rank in range(4)]
+        inputs = [SimpleNamespace(**server.prefill() | {"row_shard": shard}) for shard in shards]
+        list(map(indexer.topk_prefill, inputs))
+    got = [pk.Selection(x.out_raw_indices, x.out_page_indices) for x in inputs]
+    assert_same(got, [REFERENCE.select_dense(*server.x, k=K)] * 4)
+    assert [x.shape for x in sent[0]] == [(5, K)] * 4
 
 
 def test_what_is_not_supported_goes_back_to_sglang(caplog, monkeypatch):

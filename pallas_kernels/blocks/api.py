@@ -5,7 +5,7 @@ from typing import Literal
 
 import jax
 
-from pallas_kernels import dispatch, ranks
+from pallas_kernels import dispatch
 from pallas_kernels.blocks import op
 from pallas_kernels.blocks import split as splitting
 from pallas_kernels.op import Implementation
@@ -56,11 +56,7 @@ def select_blocks(
     Returns:
         int32 `[heads, rows, k]` block ids, ascending, then -1.
     """
-    inputs = dict(q=q, keys=keys, table=table, lengths=lengths, rows_per_request=rows_per_request, layer=layer)
-    rule = dict(block_size=block_size, init_blocks=init_blocks, local_blocks=local_blocks, score=score, scale=scale)
-    sharing = dict(split=split, replicas=replicas, expected_length=expected_length)
-    frontend = dispatch.JaxFrontend(implementation)
-    return splitting.select_blocks(frontend, ranks.along(axis_name), k=k, out=None, **sharing, **inputs, **rule)
+    return dispatch.across_ranks(splitting.select_blocks, op.SELECT_BLOCKS, **locals())
 
 
 def block_scores(
@@ -95,10 +91,7 @@ def block_scores(
     Returns:
         float32 `[heads, rows, ceil(blocks / world)]`; for a gathered `q`, behind an axis of `world // replicas`.
     """
-    inputs = dict(q=q, keys=keys, table=table, lengths=lengths, rows_per_request=rows_per_request, layer=layer)
-    rule = dict(block_size=block_size, init_blocks=init_blocks, local_blocks=local_blocks, score=score, scale=scale)
-    place = dict(rank=rank, world=world, replicas=replicas, skip_up_to=skip_up_to)
-    return dispatch.call(op.BLOCK_SCORES, implementation, **inputs, **rule, **place)
+    return dispatch.call(op.BLOCK_SCORES, **locals())
 
 
 def local_best_blocks(
@@ -115,10 +108,9 @@ def local_best_blocks(
     Returns int32 `[heads, rows, k, 2]`, a score's bits and a block id, by ascending id and then with id -1. From
     the scores of a gathered `q` it is `[world, heads, rows, k, 2]`, of which part `i` is to be sent to rank `i`.
     """
-    place = dict(rank=rank, world=world, replicas=replicas)
-    return dispatch.call(op.LOCAL_BEST_BLOCKS, implementation, scores=scores, k=k, **place)
+    return dispatch.call(op.LOCAL_BEST_BLOCKS, **locals())
 
 
 def merge_best_blocks(candidates: jax.Array, *, implementation: Implementation = None) -> jax.Array:
     """The result of `select_blocks`, from every rank's candidates for the same heads: `[world, heads, rows, k, 2]`."""
-    return dispatch.call(op.MERGE_BEST_BLOCKS, implementation, candidates=candidates)
+    return dispatch.call(op.MERGE_BEST_BLOCKS, **locals())

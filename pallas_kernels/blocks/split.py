@@ -9,7 +9,7 @@ from pallas_kernels import checks, tables
 from pallas_kernels.blocks import config, merge, op
 from pallas_kernels.blocks.inputs import Inputs, check_heads, check_world
 from pallas_kernels.blocks.shard import DIM
-from pallas_kernels.op import Frontend
+from pallas_kernels.op import Frontend, Op
 from pallas_kernels.ranks import Ranks
 
 _BYTES_PER_US = 3.0e6
@@ -48,14 +48,19 @@ def _splits(ranks: Ranks, split: Any, replicas: Any, expected_length: Any, k: An
 
 
 def select_blocks(
-    frontend: Frontend, ranks: Ranks | None, /, split: Any, replicas: Any, expected_length: Any, **arguments: Any
+    frontend: Frontend,
+    whole: Op,
+    ranks: Ranks | None,
+    /,
+    split: Any,
+    replicas: Any,
+    expected_length: Any,
+    **arguments: Any,
 ) -> Any:
-    if ranks is None:
-        if split or replicas != 1:
-            raise ValueError(f"{'split' if split else 'replicas'} needs ranks: pass axis_name, or group from torch")
-        return frontend.call(op.SELECT_BLOCKS, **arguments)
-    if not _splits(ranks, split, replicas, expected_length, **frontend.describe(op.SELECT_BLOCKS, arguments)):
-        return frontend.call(op.SELECT_BLOCKS, **arguments)
+    if ranks is None and (split or replicas != 1):
+        raise ValueError(f"{'split' if split else 'replicas'} needs ranks: pass axis_name, or group from torch")
+    if ranks is None or not _splits(ranks, split, replicas, expected_length, **frontend.describe(whole, arguments)):
+        return frontend.call(whole, **arguments)
     q, k, out = arguments.pop("q"), arguments.pop("k"), arguments.pop("out")
     place = dict(rank=ranks.rank, world=ranks.world, replicas=replicas, out=None)
     scores = frontend.call(op.BLOCK_SCORES, q=ranks.all_gather(q), skip_up_to=k, **place, **arguments)

@@ -18,12 +18,12 @@ def quantize_fp4(
     Each 32 elements share the least power-of-two scale, at least 2^-13, under which none exceeds 6. The even element
     of a pair is in the low nibble. A value halfway between two codes goes to the even one, or toward zero.
     """
-    return transforms.call(writer_op.QUANTIZE_FP4, implementation, x=x, ties=ties)
+    return transforms.call(writer_op.QUANTIZE_FP4, **locals())
 
 
 def dequantize_fp4(payload: jax.Array, scales: jax.Array, *, implementation: Implementation = None) -> jax.Array:
     """The bfloat16 `[..., 128]` that the results of `quantize_fp4` stand for."""
-    return dispatch.call(writer_op.DEQUANTIZE_FP4, implementation, payload=payload, scales=scales)
+    return dispatch.call(writer_op.DEQUANTIZE_FP4, **locals())
 
 
 def store_fp4_keys(
@@ -48,19 +48,7 @@ def store_fp4_keys(
         rope: Applied next, and followed by the model's first quantiser stage, as in `prepare_fp4_queries`.
         distinct: Promises that no slot is written twice, which saves the search for repeats.
     """
-    return transforms.call(
-        writer_op.STORE_FP4_KEYS,
-        implementation,
-        cache=cache,
-        keys=keys,
-        slots=slots,
-        ties=ties,
-        rope=rope,
-        norm=norm,
-        skip_slot=skip_slot,
-        distinct=distinct,
-        layer=layer,
-    )
+    return transforms.call(writer_op.STORE_FP4_KEYS, **locals())
 
 
 def prepare_fp4_queries(
@@ -71,8 +59,7 @@ def prepare_fp4_queries(
     `q`, bfloat16 `[rows, heads, 128]`, is turned by `rope` and rounded to what `quantize_fp4` could hold if its scales
     went down to 2^-126, with ties to even. `weights`, bfloat16 or float32 `[rows, heads]`, is multiplied in float32.
     """
-    arguments = dict(q=q, weights=weights, rope=rope, weight_scale=weight_scale)
-    return transforms.call(writer_op.PREPARE_FP4_QUERIES, implementation, **arguments)
+    return transforms.call(writer_op.PREPARE_FP4_QUERIES, **locals())
 
 
 def fp4_scores(
@@ -110,6 +97,4 @@ def fp4_scores(
     Returns:
         `[rows, capacity]`; with `candidates`, `[rows, 8 * B]` in the lists' order, -inf wherever nothing is visible.
     """
-    inputs = dict(q=q, weights=weights, cache=cache, table=table, lengths=lengths, positions=positions, layer=layer)
-    batch = dict(rows_per_request=rows_per_request, row_starts=row_starts)
-    return dispatch.call(op.FP4_SCORES, implementation, candidates=candidates, fill=fill, **inputs, **batch)
+    return dispatch.call(op.FP4_SCORES, **locals())

@@ -1,13 +1,12 @@
 """The indexer layers' public JAX functions. Docstrings are the contracts, for `bridge` and `reference` too."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 
-from pallas_kernels import checks, dispatch, ranks
+from pallas_kernels import checks, dispatch
 from pallas_kernels.indexer import op, sharding, tails, tiling
-from pallas_kernels.op import Implementation, Op
+from pallas_kernels.op import Implementation
 from pallas_kernels.records import Selection, Table
 
 
@@ -18,13 +17,7 @@ def best_candidates(
 
     `scores` and `lengths` are as for `top_k`. Returns int32 `[rows, num_candidates]`, ascending, then -1.
     """
-    return dispatch.call(
-        op.BEST_CANDIDATES, implementation, scores=scores, lengths=lengths, num_candidates=num_candidates
-    )
-
-
-def _select(layer: Op, implementation: Implementation, axis_name: Hashable | None, /, **arguments: Any) -> Any:
-    return sharding.select(dispatch.JaxFrontend(implementation), layer, ranks.along(axis_name), out=None, **arguments)
+    return dispatch.call(op.BEST_CANDIDATES, **locals())
 
 
 def select_dense(
@@ -52,9 +45,7 @@ def select_dense(
         axis_name: An axis of the surrounding `shard_map` whose devices all have these same arguments. Each selects
             for a run of the rows, and all return the whole result.
     """
-    inputs = dict(q=q, weights=weights, cache=cache, table=table, lengths=lengths, positions=positions, layer=layer)
-    batch = dict(rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget)
-    return _select(op.SELECT_DENSE, implementation, axis_name, k=k, **inputs, **batch)
+    return dispatch.across_ranks(sharding.select, op.SELECT_DENSE, **locals())
 
 
 def select_and_publish(
@@ -75,11 +66,7 @@ def select_and_publish(
     implementation: Implementation = None,
 ) -> tuple[Selection, jax.Array]:
     """A source layer: the results of `select_dense` and of `best_candidates`, from one pass over the keys."""
-    inputs = dict(q=q, weights=weights, cache=cache, table=table, lengths=lengths, positions=positions, layer=layer)
-    batch = dict(rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget)
-    return _select(
-        op.SELECT_AND_PUBLISH, implementation, axis_name, k=k, num_candidates=num_candidates, **inputs, **batch
-    )
+    return dispatch.across_ranks(sharding.select, op.SELECT_AND_PUBLISH, **locals())
 
 
 def select_from_candidates(
@@ -106,18 +93,7 @@ def select_from_candidates(
         candidates: Required: int32 `[rows, B]` block ids in any order. Any id of no visible block is padding.
         is_sorted: Promises distinct ascending ids with the padding last, as `select_and_publish` gives; saves a kernel.
     """
-    inputs = dict(q=q, weights=weights, cache=cache, table=table, lengths=lengths, positions=positions, layer=layer)
-    batch = dict(rows_per_request=rows_per_request, row_starts=row_starts, memory_budget=memory_budget)
-    return _select(
-        op.SELECT_FROM_CANDIDATES,
-        implementation,
-        axis_name,
-        candidates=candidates,
-        k=k,
-        is_sorted=is_sorted,
-        **inputs,
-        **batch,
-    )
+    return dispatch.across_ranks(sharding.select, op.SELECT_FROM_CANDIDATES, **locals())
 
 
 def keep_tails(
@@ -135,8 +111,7 @@ def keep_tails(
         tail_starts: Likewise in the result. Both ascend.
         rows: Of the result. A row that is in no tail, or lies before its request's first, gets -1.
     """
-    starts = dict(row_starts=row_starts, tail_starts=tail_starts)
-    return dispatch.call(tails.KEEP_TAILS, implementation, candidates=candidates, rows=rows, **starts)
+    return dispatch.call(tails.KEEP_TAILS, **locals())
 
 
 def scratch_bytes(rows: int, capacity: int, *, candidates: int | None = None, memory_budget: int | None = None) -> int:

@@ -21,8 +21,8 @@ class Layer:
     inputs: Inputs
     k: int
     memory_budget: int | None
-    rank: Any
-    world: int
+    rank: Any = 0
+    world: int = 1
     candidates: Buffer | None = None
     is_sorted: bool = True
     num_candidates: int = 0

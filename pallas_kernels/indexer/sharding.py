@@ -10,8 +10,8 @@ from pallas_kernels.ranks import Ranks
 
 def select(frontend: Frontend, op: Op, ranks: Ranks | None, /, **arguments: Any) -> Any:
     if ranks is None:
-        return frontend.call(op, rank=0, world=1, **arguments)
-    op.check(rank=0, world=1, **frontend.describe(op, arguments))  # Every rank raises alike, before any collective.
+        return frontend.call(op, **arguments)
+    op.check(**frontend.describe(op, arguments))  # Every rank raises alike, before any collective.
     rows, out = arguments["q"].shape[0], arguments.pop("out")
     mine = frontend.call(op, rank=ranks.rank, world=ranks.world, out=None, **arguments)
 

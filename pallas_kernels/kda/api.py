@@ -49,10 +49,7 @@ def kda_verify(
     Returns:
         bfloat16 `[N, T, H, 128]`, and the scratch, updated in place if it was donated.
     """
-    inputs = dict(qkv=qkv, gate=gate, beta=beta, weights=weights, state=state, slots=slots, layer=layer)
-    options = dict(lower_bound=lower_bound, norm_gate=norm_gate, norm_eps=norm_eps, round_conv=round_conv)
-    rows = dict(scratch_rows=scratch_rows, ring_rows=ring_rows)
-    return dispatch.call(op.KDA_VERIFY, implementation, scratch=scratch, chunked=chunked, **inputs, **options, **rows)
+    return dispatch.call(op.KDA_VERIFY, **locals())
 
 
 def kda_commit(
@@ -77,10 +74,7 @@ def kda_commit(
         track_slots: `[N]`; a second slot, for a prefix cache. One outside the pool is skipped.
         track_steps: `[N]`; that slot gets the state after this token, counted from 0. One not accepted is skipped.
     """
-    rows = dict(scratch_rows=scratch_rows, ring_rows=ring_rows, track_slots=track_slots, track_steps=track_steps)
-    return dispatch.call(
-        op.KDA_COMMIT, implementation, state=state, scratch=scratch, slots=slots, accepted=accepted, **rows
-    )
+    return dispatch.call(op.KDA_COMMIT, **locals())
 
 
 def kda_decode(
@@ -102,6 +96,4 @@ def kda_decode(
 
     Returns bfloat16 `[N, H, 128]`, and the state, updated in place if it was donated.
     """
-    inputs = dict(qkv=qkv, gate=gate, beta=beta, weights=weights, state=state, slots=slots, layer=layer)
-    options = dict(lower_bound=lower_bound, norm_gate=norm_gate, norm_eps=norm_eps, round_conv=round_conv)
-    return dispatch.call(op.KDA_DECODE, implementation, **inputs, **options)
+    return dispatch.call(op.KDA_DECODE, **locals())

@@ -35,5 +35,4 @@ def top_k(
     Returns:
         int32 `[rows, k]`, ascending, then -1; with `table`, a `Selection`. With `return_values`, `(values, that)`.
     """
-    arrays = dict(scores=scores, lengths=lengths, starts=starts, offsets=offsets, table=table)
-    return transforms.top_k(k, return_values, implementation, **arrays)
+    return transforms.top_k(**locals())
