@@ -37,25 +37,26 @@ def pair(name: str, x: Any, members: str) -> None:
         raise TypeError(f"{name} must be a pair {members}")
 
 
-def integer(name: str, x: Any, low: int, high: int) -> None:
-    if isinstance(x, bool) or not isinstance(x, int):
+def _static(name: str, x: Any, kinds: Any, wanted: str) -> None:
+    if not isinstance(x, kinds) or isinstance(x, bool) != (kinds is bool):
         got = "an array" if isinstance(x, Buffer) else type(x).__name__
-        raise TypeError(f"{name} must be a Python int (static under jax.jit), got {got}")
+        raise TypeError(f"{name} must be {wanted} (static under jax.jit), got {got}")
+
+
+def integer(name: str, x: Any, low: int, high: int) -> None:
+    _static(name, x, int, "a Python int")
     if not low <= x <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {x}")
 
 
 def number(name: str, x: Any, sign: int) -> None:
-    if isinstance(x, bool) or not isinstance(x, int | float):
-        got = "an array" if isinstance(x, Buffer) else type(x).__name__
-        raise TypeError(f"{name} must be a Python number (static under jax.jit), got {got}")
+    _static(name, x, int | float, "a Python number")
     if not 0 < sign * x < math.inf:
         raise ValueError(f"{name} must be finite and {'positive' if sign > 0 else 'negative'}, got {x}")
 
 
 def flag(name: str, x: Any) -> None:
-    if not isinstance(x, bool):
-        raise TypeError(f"{name} must be True or False (static under jax.jit), got {type(x).__name__}")
+    _static(name, x, bool, "True or False")
 
 
 def width(name: str, size: int) -> None:

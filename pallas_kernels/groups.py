@@ -1,15 +1,14 @@
 """Consecutive rows of one request, in groups that a kernel scores against one read of the keys."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 from jax import lax
 
 from pallas_kernels import checks
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree, static
 
 
 def check_starts(name: str, starts: Any) -> int:
@@ -51,12 +50,11 @@ class Group(NamedTuple):
     count: Value
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Groups:
     """Each request's rows, cut into groups of `size`, which is at most 32. Some groups may be empty."""
 
-    size: int = dataclasses.field(metadata={"static": True})
+    size: int = static()
     per_request: Any
     starts: Any = None
     """If given, the requests are ragged, and each row from the last entry on is alone."""

@@ -25,12 +25,18 @@ class Op:
     updates: str = ""
     """The argument whose new value the op returns: alone, or as the second of a pair."""
 
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
     def launch_into(self, launcher: Launcher, out: Any, **arguments: Any) -> Any:
         """Returns `out`, made if it is None."""
         assert self.launch
         out = out or self.results(launcher.empty, **arguments)
         self.launch(launcher, out=out, **arguments)
         return out
+
+
+OPS: dict[str, Op] = {}
 
 
 def returned(out: Any, updated: Any) -> Any:

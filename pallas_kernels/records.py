@@ -1,13 +1,11 @@
 """The records that the public functions take and return. They hold JAX arrays or torch tensors alike."""
 
-import dataclasses
 from typing import Any
 
-import jax
+from pallas_kernels.gpu.pytree import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class PageTable:
     """Maps a row's key `j` to `slot = pages[line, j // page_size] * page_size + j % page_size`.
 
@@ -19,13 +17,12 @@ class PageTable:
     """
 
     pages: Any
-    page_size: int = dataclasses.field(metadata={"static": True})
+    page_size: int = static()
     requests: Any = None
-    ratio: int = dataclasses.field(default=1, metadata={"static": True})
+    ratio: int = static(default=1)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class TokenTable:
     """Maps a row's key `j` to `slot = slots[line, j * ratio] // ratio`.
 
@@ -37,11 +34,10 @@ class TokenTable:
 
     slots: Any
     requests: Any = None
-    ratio: int = dataclasses.field(default=1, metadata={"static": True})
+    ratio: int = static(default=1)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class SlotList:
     """Maps a row's key `j` to `slot = slots[starts[row] + j]`: all requests' slots in one list.
 
@@ -54,15 +50,14 @@ class SlotList:
 
     slots: Any
     starts: Any
-    capacity: Any = dataclasses.field(default=None, metadata={"static": True})
-    ratio: int = dataclasses.field(default=1, metadata={"static": True})
+    capacity: Any = static(default=None)
+    ratio: int = static(default=1)
 
 
 type Table = PageTable | TokenTable | SlotList
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Rope:
     """Turns the last 64 elements of each vector, as adjacent pairs `(a, b)`, to `(a cos - b sin, a sin + b cos)`.
 
@@ -74,20 +69,18 @@ class Rope:
 
     table: Any
     positions: Any
-    ratio: int = dataclasses.field(default=1, metadata={"static": True})
+    ratio: int = static(default=1)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class RmsNorm:
     """`bf16(weight * (x * rsqrt(mean(x * x) + eps)))` in float32, with a floating-point `weight` of `[128]`."""
 
     weight: Any
-    eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
+    eps: float = static(default=1e-6)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Selection:
     """The chosen keys of each row, as int32 `[rows, k]` with a tail of -1.
 
@@ -100,8 +93,7 @@ class Selection:
     slots: Any
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class KdaWeights:
     """One KDA layer's float32 parameters, for `H` heads and `C = 3 * H * 128` channels in the order q, k, v.
 
@@ -120,8 +112,7 @@ class KdaWeights:
     norm: Any = None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class KdaState:
     """The committed state of every request. Both members may have a leading layer axis.
 
@@ -134,8 +125,7 @@ class KdaState:
     conv: Any
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class KdaSnapshots:
     """Scratch that holds the whole state after each token. Both members may have a leading layer axis.
 
@@ -148,8 +138,7 @@ class KdaSnapshots:
     conv: Any
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class KdaRing:
     """Scratch that holds what is needed to replay each token. All members may have a leading layer axis.
 

@@ -5,22 +5,8 @@ import importlib.metadata
 import jax
 
 from pallas_kernels import dispatch
-from pallas_kernels.blocks import op as blocks
-from pallas_kernels.fp4 import op as fp4
-from pallas_kernels.fp4 import writer_op
 from pallas_kernels.gpu import cache, unstable
-from pallas_kernels.indexer import op as indexer
-from pallas_kernels.indexer import tails
-from pallas_kernels.kda import op as kda
-from pallas_kernels.op import Op, choose
-from pallas_kernels.topk import op as topk
-
-OPS = [
-    x
-    for family in (topk, writer_op, fp4, indexer, tails, blocks, kda)
-    for x in vars(family).values()
-    if isinstance(x, Op)
-]
+from pallas_kernels.op import OPS, choose
 
 
 def _version(package: str) -> str:
@@ -43,8 +29,12 @@ def lines() -> list[str]:
     return [
         f"Device:   {device}",
         f"Versions: {', '.join(f'{x} {_version(x)}' for x in ('pallas-kernels', 'jax', 'jaxlib', 'torch'))}",
+        f"Source:   {cache.source_digest()}",
         f"Torch:    {f'through DLPack, as {direct}' if direct else 'direct launch'}",
         f"Cache:    {cache.folder() or 'off'}",
         "",
-        *(f"{op.name:24}{choose(op, None, obstacle):8}{reason if op.launch else 'it has no kernel'}" for op in OPS),
+        *(
+            f"{name:24}{choose(op, None, obstacle):8}{reason if op.launch else 'it has no kernel'}"
+            for name, op in sorted(OPS.items())
+        ),
     ]

@@ -4,18 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from pallas_kernels import checks
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Size, elementwise
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree
 from pallas_kernels.records import PageTable, SlotList, Table, TokenTable
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class _PassedSlotList(SlotList):
     capacity: Any = None
 

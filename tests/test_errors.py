@@ -104,7 +104,7 @@ def test_bad_strides_alignment_devices_and_outputs_are_refused_before_any_write(
             "cache must .* multiples of 16 bytes.* of 4 modulo",
         ),
         (dict(cache=pool.as_strided(X.cache.shape, (4356, 1))), r"cache must .* strides \(4356, 1\)"),
-        (dict(cache=pool.view(40, -1)[:, ::2]), "cache must have contiguous pages"),
+        (dict(cache=pool.view(40, -1)[:, ::2]), "cache must have a contiguous last axis"),
         (dict(lengths=x["lengths"].to("cpu" if ON_GPU else "meta")), "lengths must be on the same device as cache"),
         (dict(k=9), r"out.slots must be at least \[2, 9\]"),
         (dict(out=out), "out must be a Selection"),

@@ -10,6 +10,7 @@ from support import BF16, DEVICE, INT_MAX, REFERENCE, Ops, assert_same, ints, te
 
 import pallas_kernels as pk
 from pallas_kernels import bridge
+from pallas_kernels.fp4 import writer
 
 pytestmark = pytest.mark.usefixtures("kernels")
 MIDPOINTS = np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], np.float32)
@@ -64,6 +65,13 @@ def test_the_last_of_many_keys_for_one_slot_is_stored(torch_ops):
     keys, cache = vectors(0, 17000), np.zeros((1, 68 * 8), np.uint8)
     got = torch_ops.store_fp4_keys(cache, keys, np.arange(17000) % 3)
     assert_same(got, REFERENCE.store_fp4_keys(cache, keys[-3:], ints(2, 0, 1)))
+
+
+def test_the_last_key_is_stored_when_the_batch_takes_several_launches(ops, monkeypatch):
+    monkeypatch.setattr(writer, "_MOST_BLOCKS", 1)
+    assert len(writer.searchable(2500)) == 3
+    arguments = np.zeros((99, 68 * 8), np.uint8), vectors(0, 2500), np.random.default_rng(0).integers(0, 800, 2500)
+    assert_same(ops.store_fp4_keys(*arguments), REFERENCE.store_fp4_keys(*arguments))
 
 
 def test_the_norm_differs_from_the_reference_only_by_rare_roundings_and_not_with_the_batch(ops):

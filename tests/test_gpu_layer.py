@@ -6,7 +6,7 @@ import pytest
 from jax.experimental import pallas as pl
 from support import BF16, E4M3, E5M2, assert_same, ints
 
-from pallas_kernels.gpu import floats, lanes, memory
+from pallas_kernels.gpu import floats, lanes, memory, packed
 from pallas_kernels.gpu.devices import H100
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.jax_launcher import JaxLauncher
@@ -26,10 +26,10 @@ OPERATIONS = [
     lambda a, b: lanes.merge_bits(0x88008800, a, b),
     lambda a, b: lanes.permute_bytes(a, b, b >> 7),
     lambda a, b: lanes.mask_above([a, b, a ^ b], a + b, 29, 5),
-    lambda a, b: lanes.replace_nan(a, np.dtype("float32")),
-    lambda a, b: lanes.replace_nan(a, np.dtype("float16")),
-    lambda a, b: lanes.greater_float(a, b & -0x40014001, np.dtype("bfloat16")),
-    lambda a, b: lanes.multiply_pairs(a & lanes.i32(0x81C081C0), b & 0x1FFF1FFF | 0x60006000),
+    lambda a, b: packed.replace_nan(a, np.dtype("float32")),
+    lambda a, b: packed.replace_nan(a, np.dtype("float16")),
+    lambda a, b: packed.greater_float(a, b & -0x40014001, np.dtype("bfloat16")),
+    lambda a, b: packed.multiply_pairs(a & lanes.i32(0x81C081C0), b & 0x1FFF1FFF | 0x60006000),
     lanes.shuffle,
     lambda a, b: lanes.shuffle_xor(a, 4),
     lambda a, b: lanes.warp_reduce("add", a),

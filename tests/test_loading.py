@@ -55,7 +55,7 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
 
 def test_another_source_or_description_misses(folder, monkeypatch):
     assert [cache.fetch(text, text.encode) for text in "aba"] == [b"a", b"b", b"a"]
-    monkeypatch.setattr(cache, "_edition", lambda: "a later one")
+    monkeypatch.setattr(cache, "source_digest", lambda: "a later one")
     assert cache.fetch("a", lambda: b"new") == b"new" and len(entries(folder)) == 3
 
 

@@ -46,7 +46,6 @@ def choose_blocks(
     select.prepare(block, config)
     columns = shard.blocks(shard.length(row))  # The scorer admits this kernel only after its own wait.
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     _select(block, config, k, Row.window(scores[head], row, 0, columns), row, [out[head]], lambda picks, _: [picks])
 
 
@@ -72,7 +71,6 @@ def choose_candidates(
     outputs = [x for copy in copies for x in _members(copy[head - source * local_heads])]
     select.prepare(block, config)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     rank = scalars.read(rank)
 
     def words(picks: list[Value], exist: list[Value]) -> list[list[Value]]:

@@ -47,7 +47,6 @@ def merge_blocks(block: Block, *, candidates: Global, out: Global, heads: int, c
     pointer = candidates.at(source, head, row, index - source * k)
     exists = (source < config.world) & (row < candidates.shape[2])
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     score, id_ = (pointer.load(4, offset=i * candidates.strides[4], where=exists, other=-1)[0] for i in (0, 1))
     real = lanes.below(id_, lanes.INT_MAX)
     key = lanes.pick(real, to_keys(score, np.dtype(np.float32))[0], ABSENT)

@@ -24,9 +24,7 @@ def _choose(
             dict(scores=scores, out=out, heads=heads, k=k, config=chosen, **rest),
             writes=[out],
             grid=launcher.blocks(rows) * heads,
-            threads=chosen.threads,
-            cluster=chosen.cluster,
-            shared=select.shared_words(chosen, k),
+            **select.resources(chosen, k),
         )
 
 

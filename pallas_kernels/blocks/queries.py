@@ -1,15 +1,14 @@
 """The queries of a group of rows, numbered by row and then by head, as the tensor cores' right operand."""
 
-import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
 from pallas_kernels.blocks.shard import DIM
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree, static
 from pallas_kernels.groups import Group
 
 
@@ -21,14 +20,13 @@ def of_head(array: Global, head: Value, local_heads: int) -> Global:
     return array[source][head - source * local_heads]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Queries:
     array: Any
     """`[rows, heads, 128]`, or `[sources, rows, local heads, 128]`, of which every `replicas`-th source is read."""
-    heads: int = dataclasses.field(metadata={"static": True})
-    local_heads: int = dataclasses.field(metadata={"static": True})
-    replicas: int = dataclasses.field(metadata={"static": True})
+    heads: int = static()
+    local_heads: int = static()
+    replicas: int = static()
 
     @property
     def operand_dtype(self) -> np.dtype:

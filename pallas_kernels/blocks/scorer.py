@@ -4,7 +4,6 @@ Each warp has its own stretch of blocks (`schedule`) and its own stages of share
 barrier. Keys are the tensor cores' left operand, and the queries stay in registers as the right one.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,18 +24,18 @@ from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree, static
 from pallas_kernels.groups import Group, Groups
 from pallas_kernels.records import Table
 
 INITIAL, LOCAL, UNSEEN = (Floats.full(1, x).words[0] for x in (1e30, 1e29, -math.inf))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Rule:
     """How products become scores."""
 
-    score: str = dataclasses.field(metadata={"static": True})
+    score: str = static()
     factor: Any
     """The bits of a positive float32."""
     init_blocks: Any
@@ -207,7 +206,6 @@ def score_blocks(
     if config.prefetch:
         share_out(shard.opened(), prefetch)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     share_out(opened := shard.opened(), score)
     if fill:
         _fill_unseen(lane, index, warps, queries, opened, scores)

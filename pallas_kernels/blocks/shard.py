@@ -3,27 +3,25 @@
 import dataclasses
 from typing import Any
 
-import jax
-
 from pallas_kernels import scalars
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree, static
 
 DIM = 128
 MAX_BLOCKS = 16384
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Shard:
     """Holds `Buffer`s and `Size`s on the host; `opened` gives the form whose methods a kernel calls."""
 
     lengths: Any
     capacity: Any
     rank: Any
-    world: int = dataclasses.field(metadata={"static": True})
-    block_size: int = dataclasses.field(metadata={"static": True})
+    world: int = static()
+    block_size: int = static()
 
     def opened(self) -> "Shard":
         """A rank outside the world has no blocks."""

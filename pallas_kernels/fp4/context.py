@@ -3,30 +3,28 @@
 import dataclasses
 from typing import Any
 
-import jax
-
 from pallas_kernels import tables
 from pallas_kernels.fp4.window import Window
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree, static
 from pallas_kernels.records import Table
 
 BLOCK = 8
 SLOT_BYTES, PAYLOAD_BYTES = 68, 64
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Context:
     """Holds `Buffer`s on the host and `Global`s in a kernel; the methods are for the kernel."""
 
     table: Table
     lengths: Any
-    from_positions: bool = dataclasses.field(metadata={"static": True})
+    from_positions: bool = static()
     """`lengths` holds token positions."""
     candidates: Any = None
-    is_sorted: bool = dataclasses.field(default=False, metadata={"static": True})
-    lists_are_scratch: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_sorted: bool = static(default=False)
+    lists_are_scratch: bool = static(default=False)
     """`candidates` has only the rows of the current window."""
 
     def within(self, window: Window) -> "Context":

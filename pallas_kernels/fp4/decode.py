@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jax import lax
 
-from pallas_kernels.gpu import lanes, tensor_core
+from pallas_kernels.gpu import lanes, packed, tensor_core
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
 
@@ -34,22 +34,18 @@ def decode(payloads: Sequence[Sequence[Value]], exponents: Sequence[Value]) -> l
     overflows = lanes.largest(exponents) > 128
 
     def unshrink() -> list[list[Value]]:
-        return [[lanes.multiply_pairs(pair, 253 * _BOTH_EXPONENTS, pure=False) for pair in group] for group in groups]
+        return [[packed.multiply_pairs(pair, 253 * _BOTH_EXPONENTS, pure=False) for pair in group] for group in groups]
 
     groups = lax.cond(overflows, unshrink, lambda: groups)
     bias = lanes.pick(overflows, 0, 126 * _BOTH_EXPONENTS)
     scales = [exponent * _BOTH_EXPONENTS + bias for exponent in exponents]
-    return [[lanes.multiply_pairs(pair, scale) for pair in group] for group, scale in zip(groups, scales, strict=True)]
+    return [[packed.multiply_pairs(pair, scale) for pair in group] for group, scale in zip(groups, scales, strict=True)]
 
 
 def fetch_query(q: Global, thread: Value, heads: int) -> list[list[Value]]:
     """This thread's eight columns of every eighth head of one row, as words."""
     column = (thread & 3) * 32 + (thread >> 5) * 8
-    pointers = [q.at(first + (thread >> 2 & 7), column) for first in range(0, heads, 8)]
-    if q.aligned:
-        return [pointer.load(16) for pointer in pointers]
-    values = [[pointer.load(2, offset=i * q.strides[1])[0] for i in range(8)] for pointer in pointers]
-    return [[head[i] | head[i + 1] << 16 for i in range(0, 8, 2)] for head in values]
+    return [q[first + (thread >> 2 & 7)].words(column, 8) for first in range(0, heads, 8)]
 
 
 def stage_query(fetched: list[list[Value]], thread: Value, operand: Shared) -> None:
@@ -68,7 +64,7 @@ def fetch_weights(weights: Global, thread: Value, heads: int) -> list[Value]:
     values = [[pointer.load(size, offset=(h + i) * weights.strides[0])[0] for i in (0, 1)] for h in range(0, heads, 8)]
     if size == 2:
         return [first | second << 16 for first, second in values]
-    return [lanes.round_to_pair(*(lax.bitcast_convert_type(x, "float32") for x in pair)) for pair in values]
+    return [packed.round_to_pair(*(lax.bitcast_convert_type(x, "float32") for x in pair)) for pair in values]
 
 
 def weight_words(heads: int) -> int:
@@ -91,10 +87,10 @@ def read_weights(weights: Shared, row: int, thread: Value, heads: int) -> list[V
 def multiply(keys: Sequence[Sequence[Value]], queries: Shared, heads: int) -> list[list[Value]]:
     """The rectified products of this quad's two keys with each head, as BF16 pairs."""
     halves = tensor_core.dot_shared(keys[0], keys[1], queries, heads)
-    return [[lanes.round_to_pair(*pair, relu=True) for pair in zip(x[::2], x[1::2], strict=True)] for x in halves]
+    return [[packed.round_to_pair(*pair, relu=True) for pair in zip(x[::2], x[1::2], strict=True)] for x in halves]
 
 
 def weigh(products: list[list[Value]], weights: Sequence[Value], row: int = 0) -> list[Value]:
     """One row's float32 scores of the two keys, before their last rounding."""
     mine = (half[row * len(weights) : (row + 1) * len(weights)] for half in products)
-    return tensor_core.sum_rows(*(list(map(lanes.multiply_pairs, half, weights)) for half in mine))
+    return tensor_core.sum_rows(*(list(map(packed.multiply_pairs, half, weights)) for half in mine))

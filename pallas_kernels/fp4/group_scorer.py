@@ -16,7 +16,7 @@ from pallas_kernels.fp4 import decode, output, stream
 from pallas_kernels.fp4.config import Config
 from pallas_kernels.fp4.context import Context
 from pallas_kernels.fp4.window import Window
-from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
@@ -33,7 +33,7 @@ def _score_batch(block: Block, config: Config, decoded: list[list[Value]], first
     mine, *others = [decode.weigh(products, pairs, i) for i, pairs in enumerate(weights)]
     for i, sums in enumerate(others, 1):
         mine = [lanes.pick(block.thread & 3 == i, *pair) for pair in zip(sums, mine, strict=True)]
-    return lanes.round_to_pair(*mine)
+    return packed.round_to_pair(*mine)
 
 
 def _query(block: Block, config: Config, row: Value) -> Shared:
@@ -103,7 +103,6 @@ def fp4_score_groups(
     tables.prefetch_lines(context.table, block.thread)
     context.lengths.at(block.thread).prefetch(where=block.thread < context.rows)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     pool, lane = stream.Pool.of(cache, layer, page_size), block.thread & 31
     warpgroup = lanes.warp_index(block.thread) >> 2
     if window := window and window.opened():

@@ -34,12 +34,7 @@ def check_cache(cache: Any, layer: Any) -> Buffer:
 
 def check_pages(cache: Buffer, layer: Any) -> Buffer:
     """`check_cache`, and what the kernels need beyond it."""
-    cache = check_cache(cache, layer)
-    if not cache.aligned:
-        raise ValueError(
-            "cache must have contiguous pages that start on multiples of 16 bytes, got strides "
-            f"{cache.strides} and an address of {cache.misalignment} modulo 16"
-        )
+    checks.aligned("cache", cache := check_cache(cache, layer))
     return cache
 
 

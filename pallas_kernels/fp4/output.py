@@ -8,14 +8,14 @@ import numpy as np
 
 from pallas_kernels.fp4.config import Config
 from pallas_kernels.fp4.context import BLOCK, Context
-from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.topk import keys as order
 
 _FILL_SEGMENT = 4096
-_UNSEEN = lanes.NEGATIVE_INFINITY["float32"]
+_UNSEEN = packed.NEGATIVE_INFINITY["float32"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from pallas_kernels.fp4 import decode, output, stream
 from pallas_kernels.fp4.config import Config
 from pallas_kernels.fp4.context import BLOCK, Context
 from pallas_kernels.fp4.window import Window
-from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
@@ -44,7 +44,7 @@ def _score_chunks(
             products = decode.multiply(decode.decode(*keys.read(stage, tile)), block.shared.query, config.heads)
             sums = decode.weigh(products, head_weights)
             mine = [lanes.pick(my_tile == tile, *pair) for pair in zip(sums, mine, strict=True)] if mine else sums
-        out.write(keys.column(chunk) + 2 * my_tile, [lanes.round_to_pair(*mine)], visible >> 2 * my_tile)
+        out.write(keys.column(chunk) + 2 * my_tile, [packed.round_to_pair(*mine)], visible >> 2 * my_tile)
 
     stage_query = lambda: decode.stage_query(query, thread, block.shared.query)  # noqa: E731
     keys.pipeline(first, cursor, block.shared.keys, config.stages, stage_query, score)
@@ -94,7 +94,6 @@ def fp4_score(
     if config.prefetch and not window:
         _prefetch(block, config, stream.Pool.of(cache, layer, page_size), context, q, weights)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     pool = stream.Pool.of(cache, layer, page_size)
     if window := window and window.opened():
         q, weights, context = window.of_input(q), window.of_input(weights), context.within(window)

@@ -6,7 +6,7 @@ A lane has the same run of each half of the vector, so all have equal parts in R
 import dataclasses
 from collections.abc import Sequence
 
-from pallas_kernels.gpu import floats, lanes
+from pallas_kernels.gpu import floats, lanes, packed
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Global, Pointer
 from pallas_kernels.gpu.ptx import Value
@@ -27,19 +27,8 @@ class Share:
     def run(self) -> int:
         return _HALF // self.lanes
 
-    def _words(self, vector: Global, first: Value, count: int, where: Value) -> list[Value]:
-        """`count` elements, packed."""
-        size, pointer = vector.dtype.itemsize, vector.at(first)
-        if vector.aligned:
-            step = min(count * size, 16)
-            return [w for i in range(0, count * size, step) for w in pointer.load(step, offset=i, where=where, other=0)]
-        words = [
-            w for i in range(count) for w in pointer.load(size, offset=i * vector.strides[0], where=where, other=0)
-        ]
-        return words if size == 4 else [low | high << 16 for low, high in zip(words[::2], words[1::2], strict=True)]
-
     def load(self, vector: Global, where: Value = True) -> Halves:
-        words = [self._words(vector, half + self.lane * self.run, self.run, where) for half in (0, _HALF)]
+        words = [vector.words(half + self.lane * self.run, self.run, where=where) for half in (0, _HALF)]
         return [floats.widen(half, vector.dtype) for half in words]
 
     def angles(self, rope: Rope, index: Value, where: Value) -> Global:
@@ -49,7 +38,7 @@ class Share:
         return rope.table[lanes.least(position, rope.table.shape[0] - 1)]
 
     def load_angles(self, row: Global) -> Floats:
-        return Floats(self._words(row, self.lane * self.run, self.run, True))
+        return Floats(row.words(self.lane * self.run, self.run))
 
     def normalise(self, x: Halves, weight: Halves, norm: RmsNorm) -> Halves:
         """The sum has one order, however many lanes share it."""
@@ -65,7 +54,7 @@ class Share:
     def rotate(self, x: Halves, angles: Floats) -> Halves:
         a, b, cos, sin = x[1][::2], x[1][1::2], angles[::2], angles[1::2]
         turned = floats.fma(a, cos, (b * sin) * -1.0), floats.fma(a, sin, b * cos)
-        return [x[0], Floats.unpack(list(map(lanes.round_to_pair, *(part.words for part in turned))))]
+        return [x[0], Floats.unpack(list(map(packed.round_to_pair, *(part.words for part in turned))))]
 
     def _scaled(self, x: Floats, least_exponent: int) -> tuple[Floats, Value]:
         """Magnitudes over the least power of two under which none of the group exceeds 6, and its biased exponent."""

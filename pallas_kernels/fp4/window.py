@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-import jax
-
 from pallas_kernels import scalars
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree
 
 
 def _rows(array: Global, first: Value, most: Value) -> Global:
@@ -16,8 +15,7 @@ def _rows(array: Global, first: Value, most: Value) -> Global:
     return dataclasses.replace(array, base=array.at(first), shape=(rows, *array.shape[1:]))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Window:
     """Inputs hold all ranks' rows, outputs one rank's, and scratch one tile's. A kernel cuts them all to the tile."""
 

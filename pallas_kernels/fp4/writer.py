@@ -1,13 +1,12 @@
 """The kernels that quantise: into the cache, into arrays, and queries onto the grid. Bound by latency, then memory."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from pallas_kernels.fp4 import repeats, stream
 from pallas_kernels.fp4.context import PAYLOAD_BYTES
 from pallas_kernels.fp4.vectors import Halves, Share, vector_at
-from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block, Launcher, Size
 from pallas_kernels.gpu.memory import Global
@@ -15,35 +14,31 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.records import RmsNorm, Rope
 
 THREADS = 256
+_MOST_BLOCKS = 512
 
 
-@dataclasses.dataclass(frozen=True)
-class Split:
-    """How a launch divides its vectors."""
+def launch(launcher: Launcher, body: Any, vectors: range, operands: dict[str, Any], **options: Any) -> None:
+    """Many lanes share each vector, for latency, when there are few."""
+    if vectors:
+        width = 32 if len(vectors) <= 1024 else 8
+        at_once = THREADS // width
+        each = min(-(-len(vectors) // (_MOST_BLOCKS * at_once)) * at_once, repeats.MOST_KEYS)
+        operands = operands | dict(batch=(Size(vectors.start), Size(vectors.stop), Size(each)), width=width)
+        launcher.launch(body, operands, grid=launcher.blocks(-(-len(vectors) // each)), threads=THREADS, **options)
 
-    lanes: int
-    """For each vector: many, for latency, when there are few vectors."""
-    each: int
-    """Vectors for each block."""
-    grid: int
 
-    @classmethod
-    def of(cls, launcher: Launcher, count: int) -> "Split":
-        lanes = 32 if count <= 1024 else 8
-        at_once = THREADS // lanes
-        each = min(-(-count // (512 * at_once)) * at_once, repeats.MOST_KEYS)
-        return cls(lanes, each, launcher.blocks(-(-count // each)))
-
-    def operands(self, count: int) -> dict[str, Any]:
-        return dict(batch=(Size(count), Size(self.each)), width=self.lanes)
+def searchable(count: int) -> list[range]:
+    """Runs of keys, for a launch each. Every block looks for repeats among all later keys, so blocks must be few."""
+    most = _MOST_BLOCKS * repeats.MOST_KEYS
+    return [range(first, min(first + most, count)) for first in range(0, count, most)]
 
 
 class _Part:
     """A block's vectors."""
 
-    def __init__(self, block: Block, batch: tuple[Value, Value], width: int) -> None:
-        self.total, each = batch
-        self.first = block.index * each
+    def __init__(self, block: Block, batch: tuple[Value, ...], width: int) -> None:
+        start, self.total, each = batch
+        self.first = start + block.index * each
         self.count = lanes.clamp(self.total - self.first, 0, each)
         self.share, self.place = Share(width, block.thread & (width - 1)), lanes.divide(block.thread, width)
 
@@ -76,7 +71,7 @@ def store_keys(
     norm: RmsNorm | None,
     ties: str,
     distinct: bool,
-    batch: tuple[Value, Value],
+    batch: tuple[Value, ...],
     width: int,
 ) -> None:
     part = _Part(block, batch, width)
@@ -88,7 +83,6 @@ def store_keys(
     if not distinct:
         repeats.prepare(block, THREADS)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     pool, weight = stream.Pool.of(cache, layer, page_size), share.load(norm.weight) if norm else []
 
     def slot_of(index: Value) -> Value:
@@ -115,11 +109,10 @@ def store_keys(
 
 
 def quantize(
-    block: Block, *, x: Global, payload: Global, scales: Global, ties: str, batch: tuple[Value, Value], width: int
+    block: Block, *, x: Global, payload: Global, scales: Global, ties: str, batch: tuple[Value, ...], width: int
 ) -> None:
     part = _Part(block, batch, width)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
 
     def pack(index: Value, exists: Value) -> None:
         places = payload.base.advance(index, PAYLOAD_BYTES), scales.base.advance(index, 4)
@@ -136,14 +129,13 @@ def prepare_queries(
     rope: Rope,
     weight_scale: float,
     out: tuple[Global, Global],
-    batch: tuple[Value, Value],
+    batch: tuple[Value, ...],
     width: int,
 ) -> None:
     part = _Part(block, batch, width)
     share, token = part.share, lambda index: lanes.divide(index, q.shape[1])
     part.prefetch(q, rope, token)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
 
     def prepare(index: Value, exists: Value) -> None:
         x: Halves = share.load(vector_at(q, index), exists)
@@ -153,6 +145,6 @@ def prepare_queries(
         for half, values in enumerate(x):
             target.store(2 * share.run, share.fake_quantise(values).pack(), offset=128 * half, where=exists)
         (scaled,) = (Floats([weight << 32 - 8 * weights.dtype.itemsize]) * weight_scale).words
-        vector_at(out[1], index, 0).base.store(2, [lanes.round_to_pair(scaled, 0)], where=exists & (share.lane == 0))
+        vector_at(out[1], index, 0).base.store(2, [packed.round_to_pair(scaled, 0)], where=exists & (share.lane == 0))
 
     part.for_each(prepare)

@@ -41,12 +41,6 @@ def _check_rope(rope: Any, tokens: int) -> None:
     checks.integer("rope.ratio", rope.ratio, 1, 128)
 
 
-def _launch(launcher: Launcher, body: Any, count: int, operands: dict[str, Any], **options: Any) -> None:
-    if count:
-        split = writer.Split.of(launcher, count)
-        launcher.launch(body, operands | split.operands(count), grid=split.grid, threads=writer.THREADS, **options)
-
-
 def _check_quantize(x: Any, ties: Any, out: None) -> None:
     _check_vectors("x", x, _FLOATS, *_leading(x))
     _check_ties(ties)
@@ -54,7 +48,7 @@ def _check_quantize(x: Any, ties: Any, out: None) -> None:
 
 def _launch_quantize(launcher: Launcher, x: Buffer, ties: str, out: tuple[Buffer, Buffer]) -> None:
     operands = dict(x=x, payload=out[0], scales=out[1], ties=ties)
-    _launch(launcher, writer.quantize, math.prod(x.shape[:-1]), operands, writes=out)
+    writer.launch(launcher, writer.quantize, range(math.prod(x.shape[:-1])), operands, writes=out)
 
 
 def _check_dequantize(payload: Any, scales: Any, out: None) -> None:
@@ -101,7 +95,8 @@ def _launch_store(
         **rest,
     )
     shared = {} if rest["distinct"] else repeats.SHARED_WORDS
-    _launch(launcher, writer.store_keys, keys.shape[0], operands, updates=[pages], shared=shared)
+    for run in writer.searchable(keys.shape[0]):
+        writer.launch(launcher, writer.store_keys, run, operands, updates=[pages], shared=shared)
     cache.handle = pages.handle
 
 
@@ -119,7 +114,7 @@ def _check_queries(q: Any, weights: Any, rope: Any, weight_scale: Any, out: Any)
 def _launch_queries(launcher: Launcher, q: Buffer, weight_scale: float, out: Any, **rest: Any) -> None:
     checks.aligned("out[0]", out[0])
     operands = dict(q=q, weight_scale=float(weight_scale), out=out, **rest)
-    _launch(launcher, writer.prepare_queries, math.prod(q.shape[:2]), operands, writes=out)
+    writer.launch(launcher, writer.prepare_queries, range(math.prod(q.shape[:2])), operands, writes=out)
 
 
 def _codes(empty: Empty, /, x: Any, **_: Any) -> Any:

@@ -26,12 +26,12 @@ def folder() -> pathlib.Path | None:
 
 
 @functools.cache
-def _edition() -> str:
-    """Stands for the package's source and the compiler's version."""
+def source_digest() -> str:
+    """Stands for the package's source."""
     package, digest = pathlib.Path(__file__).parent.parent, hashlib.sha256()
     for path in sorted([*package.glob("*.py"), *package.glob("*/*.py")]):
         digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes())
-    return f"jax-{jax.__version__}-{jaxlib.__version__}-{digest.hexdigest()[:16]}"
+    return digest.hexdigest()[:16]
 
 
 def _read(path: pathlib.Path) -> bytes | None:
@@ -65,7 +65,8 @@ def fetch(description: str, build: Callable[[], bytes]) -> bytes:
     """The module that `description` determines, from the cache if it is there."""
     if (root := folder()) is None:
         return build()
-    path = root / _edition() / hashlib.sha256(description.encode()).hexdigest()
+    edition = f"jax-{jax.__version__}-{jaxlib.__version__}-{source_digest()}"
+    path = root / edition / hashlib.sha256(description.encode()).hexdigest()
     if (module := _read(path)) is None:
         module = build()
         try:

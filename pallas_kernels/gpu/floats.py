@@ -4,26 +4,24 @@ Each instruction names its rounding, so no compiler fuses or reorders it: the sa
 kernel. Values are held as their int32 bits, the way loads and shuffles deliver them.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.devices import traced_for
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.ptx import Value, ptx
+from pallas_kernels.gpu.pytree import pytree
 
 type Operand = Floats | float
 """A constant, or a run of one, stands for a run of any length."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Floats:
     words: list[Value]
 
@@ -42,7 +40,7 @@ class Floats:
 
     def pack(self) -> list[Value]:
         """Rounds to BF16 pairs."""
-        return list(map(lanes.round_to_pair, self.words[::2], self.words[1::2]))
+        return list(map(packed.round_to_pair, self.words[::2], self.words[1::2]))
 
     def __len__(self) -> int:
         return len(self.words)

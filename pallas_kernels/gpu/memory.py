@@ -110,6 +110,15 @@ class Global:
         shape, strides = ((*x[:axis], new, *x[axis:]) for x, new in ((self.shape, 1), (self.strides, 0)))
         return dataclasses.replace(self, shape=shape, strides=strides)
 
+    def words(self, first: Value, count: int, *, where: Value = True) -> list[Value]:
+        """`count` elements of a vector from a multiple of `count` on, packed; zeros unless `where`."""
+        size, pointer = self.dtype.itemsize, self.at(first)
+        if self.aligned:
+            step = min(count * size, 16)
+            return [w for i in range(0, count * size, step) for w in pointer.load(step, offset=i, where=where, other=0)]
+        words = [pointer.load(size, offset=i * self.strides[0], where=where, other=0)[0] for i in range(count)]
+        return words if size == 4 else [low | high << 16 for low, high in zip(words[::2], words[1::2], strict=True)]
+
     def integer(self, *indices: Value, where: Value = True, other: int = -1) -> Value:
         """One int32 or int64 element, the latter saturated to int32. `other` must be 0 or -1."""
         low, *high = self.at(*indices).load(self.dtype.itemsize, where=where, other=other)

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.devices import traced_for
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.memory import Shared
@@ -20,7 +20,7 @@ from pallas_kernels.gpu.ptx import Value, ptx
 def _rows(m: Machine, pairs: Sequence[Any], half: bool = False) -> np.ndarray:
     """For twins: one register per eight columns, of BF16 or else float16, as float64 `[warps, 8, columns]`."""
     words = np.stack([m.by_warp(pair) for pair in pairs], 1)
-    values = words[..., None].view(np.float16).astype(np.float64) if half else lanes.unpack_pair(words)
+    values = words[..., None].view(np.float16).astype(np.float64) if half else packed.unpack_pair(words)
     return values.reshape(-1, len(pairs), 8, 8).transpose(0, 2, 1, 3).reshape(len(values), 8, -1)
 
 
@@ -96,7 +96,7 @@ def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int)
         thread = m.thread_index & 127
         words = np.stack([m.shared.read(m.active, address + 4 * (128 * i + thread)) for i in range(n * groups // 32)])
         words = words.reshape(len(words), -1, 128).transpose(1, 0, 2).reshape(-1, n // 8, groups, 8, 4)
-        matrix = lanes.unpack_pair(words.transpose(0, 1, 3, 2, 4)).reshape(-1, n, 8 * groups)
+        matrix = packed.unpack_pair(words.transpose(0, 1, 3, 2, 4)).reshape(-1, n, 8 * groups)
         halves = [
             (_rows(m, half).reshape(len(matrix), 32, -1) @ matrix.mT).reshape(-1, n // 8, 4, 2)
             for half in (pairs[:groups], pairs[groups:])

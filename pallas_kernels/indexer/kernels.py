@@ -63,7 +63,6 @@ def _select_row(
     length = context.length(row)
     line = tables.Line.of(context.table, row, row < context.rows)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
 
     def words(columns: list[Value], exist: list[Value]) -> list[list[Value] | None]:
         positions = columns
@@ -86,19 +85,10 @@ def _select_row(
         lax.cond(block.index & 1 == 1, publish, choose)
 
 
-def reduce_blocks(block: Block, *, windows: Windows, out: Global, parts: int) -> None:
-    row = lanes.divide(block.index, parts)
-    lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
-    scores = Row.unskewed(windows.scores, row, windows.span(row)[1])
-    maxima.reduce(block, scores, out[row], BLOCK, block.index & (parts - 1), parts)
-
-
 def publish_blocks(
     block: Block, *, windows: Windows, block_maxima: Global, out: Global, num_candidates: int, config: Config
 ) -> None:
     select.prepare(block, config)
-    length = windows.span(block.index)[1]  # `reduce_blocks` has waited for it.
+    length = windows.span(block.index)[1]  # The kernel of maxima has waited for it.
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     _publish(block, config, block.index, length, block_maxima, num_candidates, out)

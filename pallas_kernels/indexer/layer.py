@@ -92,9 +92,7 @@ class Layer:
                 # Unless this seems to change the scratch, XLA may copy that for the next tile to write.
                 updates=outputs + (reused if window else []),
                 grid=grid * jobs,
-                threads=chosen.threads,
-                cluster=chosen.cluster,
-                shared=select.shared_words(chosen, max(self.k, self.num_candidates)),
+                **select.resources(chosen, max(self.k, self.num_candidates)),
             )
 
         if tiled and rows:

@@ -11,9 +11,9 @@ from pallas_kernels.indexer.layer import Layer
 from pallas_kernels.op import Empty, Op
 from pallas_kernels.records import Selection
 from pallas_kernels.reference.indexer import for_rank
-from pallas_kernels.topk import config, maxima, select
+from pallas_kernels.topk import config, select
 from pallas_kernels.topk.kernels import Windows
-from pallas_kernels.topk.op import check_scores, check_selection, new_selection
+from pallas_kernels.topk.op import check_scores, check_selection, launch_maxima, new_selection
 
 
 def _check_layer(out: Any, **arguments: Any) -> None:
@@ -55,24 +55,15 @@ def _launch_best(launcher: Launcher, scores: Buffer, lengths: Buffer, num_candid
     rows, width = scores.shape
     if not out.shape[0]:
         return
-    windows, parts = Windows(scores, lengths), maxima.parts(launcher.device, rows, width)
-    block_maxima = maxima.allocate(launcher, rows, width, BLOCK, scores.dtype)
-    launcher.launch(
-        kernels.reduce_blocks,
-        dict(windows=windows, out=block_maxima, parts=parts),
-        writes=[block_maxima],
-        grid=launcher.blocks(rows) * parts,
-        threads=maxima.THREADS,
-    )
+    windows = Windows(scores, lengths)
+    block_maxima = launch_maxima(launcher, windows, width, group=BLOCK, direct=0, skewed=False)
     chosen = config.choose_whole(launcher.device, rows, block_maxima.shape[1])
     launcher.launch(
         kernels.publish_blocks,
         dict(windows=windows, block_maxima=block_maxima, out=out, num_candidates=num_candidates, config=chosen),
         writes=[out],
         grid=launcher.blocks(out.shape[0]),
-        threads=chosen.threads,
-        cluster=chosen.cluster,
-        shared=select.shared_words(chosen, num_candidates),
+        **select.resources(chosen, num_candidates),
     )
 
 

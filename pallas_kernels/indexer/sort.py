@@ -23,7 +23,6 @@ def shared_words(capacity: int) -> dict[str, int]:
 def sort_candidates(block: Block, *, context: Context, window: Window | None, out: Global) -> None:
     """Also drops repeated ids and those of no visible block, and pads with -1."""
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     if window:
         context = context.within(window.opened())
     pl.when(block.index < context.rows)(lambda: _sort_row(block, context, out))

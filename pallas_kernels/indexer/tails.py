@@ -17,7 +17,6 @@ def copy_tails(
 ) -> None:
     row, requests = block.index, tail_starts.shape[0] - 1
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     request = groups.last_at_most(row, requests - 1, tail_starts.integer)
     (first, end), (tail, tail_end) = (
         [lanes.greatest(x.integer(request + i), 0) for i in (0, 1)] for x in (row_starts, tail_starts)

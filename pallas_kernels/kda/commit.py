@@ -7,7 +7,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import floats, lanes
@@ -15,14 +14,14 @@ from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree
 from pallas_kernels.kda import pools, recurrence
 from pallas_kernels.kda.config import DIM, Config
 from pallas_kernels.kda.pools import Entry, Requests
 from pallas_kernels.records import KdaRing, KdaScratch, KdaState
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Tracking:
     slots: Any
     steps: Any
@@ -120,7 +119,6 @@ def kda_commit(
     @pl.when(request < requests.count)
     def _() -> None:
         lanes.await_previous_kernel()
-        lanes.admit_next_kernel()
         slot, row, ring_row = requests.read(request)
         count = accepted.integer(request)
         tracked = [x.integer(request) for x in (tracking.slots, tracking.steps)] if tracking else None

@@ -1,24 +1,21 @@
 """Writes a head's outputs, through the gated RMSNorm if there is one. A warp takes a token, with four values a lane."""
 
-import dataclasses
 from typing import Any
-
-import jax
 
 from pallas_kernels.gpu import floats, lanes, memory
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree, static
 from pallas_kernels.kda.config import DIM, Config
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Norm:
     gate: Any
     weight: Any
-    eps: float = dataclasses.field(metadata={"static": True})
+    eps: float = static()
 
 
 def shared_words(config: Config, tokens: int, norm: Norm | None) -> dict[str, int]:

@@ -8,6 +8,7 @@ import jax
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree
 from pallas_kernels.records import KdaState
 
 
@@ -32,8 +33,7 @@ class Entry:
         return cls(index, where & lanes.below(index, pool.shape[0]))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Requests:
     """Holds `Buffer`s on the host and `Global`s in a kernel."""
 

@@ -93,7 +93,6 @@ def kda_step(
         if config.prefetch:
             prefetch()
         lanes.await_previous_kernel()
-        lanes.admit_next_kernel()
         index, exists = read_layer()
         indices = requests.read(request)
         preparer.fetch_inputs(request)

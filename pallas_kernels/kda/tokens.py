@@ -4,11 +4,9 @@ The four warps of a warpgroup take q, k, v and the gates, with four channels a l
 consecutive runs of tokens. All warps issue the same loads before they part ways.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jax import lax
 
@@ -17,6 +15,7 @@ from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global, Pointer
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree, static
 from pallas_kernels.kda import recurrence
 from pallas_kernels.kda.config import DIM, Config
 from pallas_kernels.kda.pools import Entry
@@ -25,8 +24,7 @@ from pallas_kernels.records import KdaRing, KdaWeights
 _Q, _K, _V, _GATES = range(4)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Inputs:
     """Holds `Buffer`s on the host and `Global`s in a kernel."""
 
@@ -34,10 +32,10 @@ class Inputs:
     gate: Any
     beta: Any
     weights: KdaWeights
-    tokens: int = dataclasses.field(metadata={"static": True})
-    heads: int = dataclasses.field(metadata={"static": True})
-    lower_bound: float | None = dataclasses.field(metadata={"static": True})
-    round_conv: bool = dataclasses.field(metadata={"static": True})
+    tokens: int = static()
+    heads: int = static()
+    lower_bound: float | None = static()
+    round_conv: bool = static()
 
 
 def _either(condition: Value, a: Pointer, b: Pointer) -> Pointer:

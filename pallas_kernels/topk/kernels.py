@@ -1,9 +1,7 @@
 """The kernels of `top_k`: one selection by a block or a cluster per row, after group maxima for the longest rows."""
 
-import dataclasses
 from typing import Any
 
-import jax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import tables
@@ -11,14 +9,14 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree
 from pallas_kernels.records import Table
 from pallas_kernels.topk import maxima, select
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.keys import Row
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Windows:
     """The part of each row that is ranked. Holds `Buffer`s on the host and `Global`s in a kernel."""
 
@@ -49,14 +47,16 @@ class Windows:
         return start, lanes.clamp(length, 0, width - start)
 
 
-def top_k_maxima(block: Block, *, windows: Windows, out: Global, config: Config, parts: int) -> None:
+def group_maxima(
+    block: Block, *, windows: Windows, out: Global, group: int, direct: int, skewed: bool, parts: int
+) -> None:
+    """Of the rows that are longer than `direct`. Groups count from the row's start, or if `skewed` from `Row.base`."""
     index = lanes.divide(block.index, parts)
     windows.prefetch(index)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
-    scores = windows.row(index)
-    pl.when(scores.end > config.direct)(
-        lambda: maxima.reduce(block, scores, out[index], config.group, block.index & (parts - 1), parts)
+    scores = windows.row(index) if skewed else Row.unskewed(windows.scores, index, windows.span(index)[1])
+    pl.when(scores.end > direct)(
+        lambda: maxima.reduce(block, scores, out[index], group, block.index & (parts - 1), parts)
     )
 
 
@@ -64,7 +64,7 @@ def top_k(
     block: Block,
     *,
     windows: Windows,
-    group_maxima: Global | None,
+    best: Global | None,
     offsets: Global | None,
     outputs: tuple[Global | None, Global | None, Global | None],
     k: int,
@@ -75,7 +75,6 @@ def top_k(
     windows.prefetch(index)
     select.prepare(block, config)
     lanes.await_previous_kernel()
-    lanes.admit_next_kernel()
     exists = index < windows.scores.shape[0]
     scores = windows.row(index)
     offset = 0 if offsets is None else offsets.integer(index, where=exists)
@@ -90,5 +89,5 @@ def top_k(
             slots = line.slots(picks, exist)
         return [[x + offset for x in picks], slots, values]
 
-    groups = None if group_maxima is None else maxima.row(group_maxima, index, scores, config.group)
+    groups = None if best is None else maxima.row(best, index, scores, config.group)
     select.select(block, config, k, scores, groups, lambda picks: select.write(picks, k, index, outputs, words))

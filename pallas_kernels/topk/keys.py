@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax import lax
 
-from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.memory import Global, Pointer
 from pallas_kernels.gpu.ptx import Value
 
@@ -32,9 +32,9 @@ def key_dtype(scores: np.dtype) -> np.dtype:
 
 def to_keys(word: Value, dtype: np.dtype) -> list[Value]:
     """The key of each score in a word."""
-    is_float = dtype.name in lanes.NEGATIVE_INFINITY
+    is_float = dtype.name in packed.NEGATIVE_INFINITY
     if is_float:
-        word = lanes.replace_nan(word, dtype)
+        word = packed.replace_nan(word, dtype)
     parts = [word] if dtype.itemsize == 4 else [word << 16, word & -65536]
     # As integers, a negative float's absolute value is 2^31 minus its magnitude bits.
     return [lanes.magnitude(x) ^ (x & ABSENT) for x in parts] if is_float else parts
@@ -80,7 +80,7 @@ class Row:
         """The largest key of each octet. Comparing floats first leaves only one word to convert."""
 
         def reduce(first: Value, words: list[Value]) -> Value:
-            greater = functools.partial(lanes.greater_float, dtype=self.dtype)
+            greater = functools.partial(packed.greater_float, dtype=self.dtype)
             return lax.cond(
                 self._inside(first),
                 lambda: lanes.largest(self._keys([functools.reduce(greater, words)])),

@@ -35,6 +35,18 @@ def output_rows(*outputs: Buffer | None) -> int:
     return max(x.shape[0] for x in outputs if x is not None)
 
 
+def launch_maxima(launcher: Launcher, windows: kernels.Windows, longest: int, **options: Any) -> Buffer:
+    """`options` are those of `kernels.group_maxima`."""
+    rows = windows.scores.shape[0]
+    out = maxima.allocate(launcher, rows, longest, options["group"], windows.scores.dtype)
+    parts = maxima.parts(launcher.device, rows, longest)
+    operands = dict(windows=windows, out=out, parts=parts, **options)
+    launcher.launch(
+        kernels.group_maxima, operands, writes=[out], grid=launcher.blocks(rows) * parts, threads=maxima.THREADS
+    )
+    return out
+
+
 def _check(
     scores: Any, k: Any, lengths: Any, starts: Any, return_values: Any, offsets: Any, table: Any, out: Any
 ) -> None:
@@ -74,25 +86,15 @@ def _launch(
 
     longest = width + (0 if scores.aligned and starts is None else 7)
     chosen = config.choose(launcher.device, rows, longest, k)
-    windows, group_maxima = kernels.Windows(scores, lengths, starts, table and tables.operand(table)), None
+    windows, best = kernels.Windows(scores, lengths, starts, table and tables.operand(table)), None
     if chosen.group and not chosen.fused:
-        group_maxima = maxima.allocate(launcher, rows, longest, chosen.group, scores.dtype)
-        parts = maxima.parts(launcher.device, rows, longest)
-        launcher.launch(
-            kernels.top_k_maxima,
-            dict(windows=windows, out=group_maxima, config=chosen, parts=parts),
-            writes=[group_maxima],
-            grid=launcher.blocks(rows) * parts,
-            threads=maxima.THREADS,
-        )
+        best = launch_maxima(launcher, windows, longest, group=chosen.group, direct=chosen.direct, skewed=True)
     launcher.launch(
         kernels.top_k,
-        dict(windows=windows, group_maxima=group_maxima, offsets=offsets, outputs=outputs, k=k, config=chosen),
+        dict(windows=windows, best=best, offsets=offsets, outputs=outputs, k=k, config=chosen),
         writes=outputs,
         grid=launcher.blocks(output_rows(*outputs)),
-        threads=chosen.threads,
-        cluster=chosen.cluster,
-        shared=select.shared_words(chosen, k),
+        **select.resources(chosen, k),
     )
 
 

@@ -7,11 +7,12 @@ which a cluster shares out afresh because they often lie together.
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
@@ -37,14 +38,16 @@ class Picks:
     """The position of the block's i-th winner."""
 
 
-def shared_words(config: Config, k: int) -> dict[str, int]:
+def resources(config: Config, k: int) -> dict[str, Any]:
+    """What the launch of a kernel that calls `select` must ask for."""
     stages = 2 if config.group else 1
     words = {"stages": stages * _STAGE}
     if config.fused:
         words["maxima"] = config.longest // (config.group * config.cluster)
     if config.group and config.cluster > 1:
         words["dealt"] = -(-k // config.cluster) + 1
-    return words | {"winners": k} | ({"groups": k} if config.group else {})
+    words |= {"winners": k} | ({"groups": k} if config.group else {})
+    return dict(threads=config.threads, cluster=config.cluster, shared=words)
 
 
 def prepare(block: Block, config: Config) -> None:
@@ -135,7 +138,7 @@ def write(picks: Picks, k: int, row: Value, outputs: Sequence[Global | None], wo
                     store(output, before + index, value, exists)
 
     for output in filter(None, outputs):
-        padding = lanes.NEGATIVE_INFINITY.get(output.dtype.name, -1)
+        padding = packed.NEGATIVE_INFINITY.get(output.dtype.name, -1)
 
         @lanes.for_each(total + block.thread, lanes.pick(block.rank == 0, output.shape[1], 0), threads)
         def _(column: Value, output: Global = output, padding: int = padding) -> None:
