@@ -54,6 +54,8 @@ def _verify(state: str, heads: int, tokens: int, batch: int, ring: bool) -> tupl
         "ours, with norm": functools.partial(verify, norm=True),
         "sglang, Triton": kda_peers.triton_verify,
     }
+    if ring:
+        others["ours, chunked"] = functools.partial(verify, chunked=True)
     if batch == 1 or not ring:
         others["sglang, fused Triton"] = kda_peers.fused_triton_verify
     if heads == HEADS:

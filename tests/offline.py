@@ -58,7 +58,7 @@ def top_k(dtype, rows, width, k):
     return lambda x, n: pk.top_k(x, k, n), shaped(dtype, rows, width), shaped("int32", rows)
 
 
-def kda(name, dtype, requests, tokens, ring=False, norm=False, lower_bound=-5.0):
+def kda(name, dtype, requests, tokens, ring=False, norm=False, lower_bound=-5.0, **more):
     pools = (3, 99) if name == "commit" else (99,)
     lead, channels = (requests,) if name == "decode" else (requests, tokens), 3 * 12 * 128
     state = pk.KdaState(shaped(dtype, *pools, 12, 128, 128), shaped("bfloat16", *pools, 3, channels))
@@ -80,7 +80,7 @@ def kda(name, dtype, requests, tokens, ring=False, norm=False, lower_bound=-5.0)
     sizes = (channels, 4), (12,), (12 * 128,), *[(channels,), (128,)] * norm
     weights = pk.KdaWeights(*(shaped("float32", *size) for size in sizes))
     inputs = shaped("bfloat16", *lead, channels), gate, shaped("bfloat16", *lead, 12), weights, state, slots
-    options = lambda x: dict(lower_bound=lower_bound, norm_gate=x[1] if norm else None)  # noqa: E731
+    options = lambda x: dict(lower_bound=lower_bound, norm_gate=x[1] if norm else None, **more)  # noqa: E731
     if name == "decode":
         return lambda *x: pk.kda_decode(*x, **options(x)), *inputs
     return lambda *x: pk.kda_verify(*x, scratch_rows=x[5], **options(x)), *inputs, scratch
@@ -129,6 +129,8 @@ CASES = {
     "kda_snapshots": kda("verify", "float32", 128, 8),
     "kda_one_request": kda("verify", "bfloat16", 1, 16, norm=True, lower_bound=None),
     "kda_ring": kda("verify", "bfloat16", 128, 8, ring=True, norm=True),
+    "kda_chunked": kda("verify", "bfloat16", 128, 8, ring=True, norm=True, chunked=True),
+    "kda_chunked_float32": kda("verify", "float32", 128, 13, ring=True, chunked=True),
     "kda_decode": kda("decode", "float32", 128, 1, norm=True),
     "kda_copy": kda("commit", "float32", 128, 8),
     "kda_replay": kda("commit", "bfloat16", 128, 8, ring=True),
@@ -137,6 +139,7 @@ CASES = {
 EACH_KERNEL = [
     *("source", "verify", "consumer", "best_candidates", "top_k_widest", "tails", "store_few", "quantize", "queries"),
     *("blocks_of_drafts", "blocks_local_best", "blocks_merge", "kda_decode", "kda_ring", "kda_replay"),
+    "kda_chunked",
 ]
 
 

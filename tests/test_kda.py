@@ -83,6 +83,17 @@ def test_within_the_derived_bound_of_float64(kernels, implementation, variant, r
         assert_near_float64(x, request, out[request], scratch.recurrent[request, :-1], round_conv)
 
 
+@pytest.mark.parametrize("variant", [dict(tokens=8, dtype=BF16), dict(tokens=3), VARIANTS[1] | {"tokens": 13}])
+def test_the_chunked_form_keeps_the_bound_and_the_ring_in_any_batch(torch_ops, variant):
+    x = problem([2, -1, *range(3, 150 if ON_GPU else 10)], ring=True, **variant)
+    (out, ring), (sequential, want) = x.verify(torch_ops, chunked=True), x.verify(torch_ops)
+    assert_same(ring, want)
+    assert_near_float64(x, 0, out[0], np.zeros((0, *x.state.recurrent.shape[1:]), BF16))
+    assert 0 < (out != sequential).mean() < 0.005 and not out[1].any()
+    first = map_arrays(lambda a: a[:1], {name: vars(x)[name] for name in ("qkv", "gate", "beta", "slots", "options")})
+    assert_same(x.replace(**first).verify(torch_ops, chunked=True)[0], out[:1])
+
+
 def test_the_bound_notices_one_missing_rounding(torch_ops):
     x = problem([0], 16)
     out, scratch = x.verify(torch_ops)

@@ -41,8 +41,8 @@ def kda_verify(
         ring_rows: `[at least N]`; each request's row of a ring. By default its slot. Rows that do not exist are
             not written, and live requests must not share one.
         norm_gate: bfloat16 `[N, T, H, 128]`. With `weights.norm`, the output passes through the gated RMSNorm.
-        chunked: Allows, in ring mode, a form whose output may differ from the sequential one's. No kernel uses that
-            freedom at present.
+        chunked: With a ring, use the tensor cores. The output may differ from the sequential form's in its last bit;
+            the ring, and so the committed state, does not.
         round_conv: Round to bfloat16 after SiLU. Without that, committing from a ring only approximates a snapshot.
         layer: The index into the leading layer axis of `state`, `scratch` or both. Outside it, all is padding.
 

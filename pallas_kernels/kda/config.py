@@ -5,7 +5,7 @@ from typing import Literal
 
 from pallas_kernels.gpu.devices import Device
 
-type Kind = Literal["snapshots", "ring", "decode"]
+type Kind = Literal["snapshots", "ring", "chunked", "decode"]
 
 DIM = 128
 MAX_TOKENS = 16
@@ -22,6 +22,7 @@ class Config:
     """Ask L2 for the state while the previous kernel runs."""
     late: bool = False
     """Leave the state in L2 until the tokens are staged, which needs fewer registers."""
+    chunked: bool = False
 
     @property
     def parts(self) -> int:
@@ -33,7 +34,10 @@ def for_step(device: Device, heads: int, tokens: int, kind: Kind, overlaps: bool
     """For `heads` in all, over the requests. Few are split along V, to reach every multiprocessor."""
     load = heads / device.multiprocessors
     threads = 128 if tokens <= 8 else 256  # A warpgroup has registers to prepare eight tokens.
-    if parts_meet and device.widest_cluster == 1:
+    if kind == "chunked":  # A block has a whole head.
+        threads = 256 if load <= 1 else threads
+        chosen = Config(threads, DIM * ROW_LANES // threads, late=True, chunked=True)
+    elif parts_meet and device.widest_cluster == 1:
         chosen = Config(256, 4, late=kind != "decode")
     elif load <= 1 / 4:
         chosen = Config(threads, 1)

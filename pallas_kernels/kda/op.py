@@ -8,7 +8,7 @@ from pallas_kernels import checks, reference, scalars
 from pallas_kernels.gpu.kernel import Buffer, Launcher
 from pallas_kernels.kda import arguments, commit, config, output, pools, step, tokens
 from pallas_kernels.op import Empty, Op, no_results
-from pallas_kernels.records import KdaScratch, KdaSnapshots, KdaState, KdaWeights
+from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState, KdaWeights
 
 
 def _check_verify(scratch: Any, scratch_rows: Any, ring_rows: Any, chunked: Any, layer: Any, **rest: Any) -> None:
@@ -24,8 +24,10 @@ def _check_decode(layer: Any, **rest: Any) -> None:
     arguments.check_layer(layer, state=rest["state"])
 
 
-def _kind(scratch: KdaScratch | None) -> config.Kind:
-    return "decode" if scratch is None else "snapshots" if isinstance(scratch, KdaSnapshots) else "ring"
+def _kind(scratch: KdaScratch | None, chunked: bool = False) -> config.Kind:
+    if isinstance(scratch, KdaRing):
+        return "chunked" if chunked else "ring"
+    return "snapshots" if scratch else "decode"
 
 
 def _step(
@@ -44,6 +46,7 @@ def _step(
     round_conv: bool,
     layer: Any,
     out: Buffer,
+    chunked: bool = False,
 ) -> None:
     if not requests.count:
         return
@@ -54,7 +57,7 @@ def _step(
     units = launcher.blocks(requests.count) * heads
     norm = output.Norm(norm_gate, weights.norm, float(norm_eps)) if norm_gate else None
     meet = step.parts_meet(norm, scratch)
-    chosen = config.for_step(launcher.device, units, count, _kind(scratch), launcher.overlaps, meet)
+    chosen = config.for_step(launcher.device, units, count, _kind(scratch, chunked), launcher.overlaps, meet)
     cluster = chosen.parts if meet else 1
     weights = KdaWeights(weights.conv, weights.a_log, weights.dt_bias, weights.conv_bias)
     launcher.launch(
@@ -79,13 +82,7 @@ def _step(
 
 
 def _launch_verify(
-    launcher: Launcher,
-    scratch: KdaScratch,
-    slots: Buffer,
-    scratch_rows: Any,
-    ring_rows: Any,
-    chunked: bool,
-    **rest: Any,
+    launcher: Launcher, scratch: KdaScratch, slots: Buffer, scratch_rows: Any, ring_rows: Any, **rest: Any
 ) -> None:
     _step(launcher, pools.Requests(slots, scratch_rows, ring_rows), scratch, **rest)
 
@@ -157,7 +154,6 @@ def _launch_commit(
             steps=steps,
             config=chosen,
         ),
-        writes=[],
         updates=jax.tree.leaves(state),
         grid=units * chosen.parts,
         threads=chosen.threads,

@@ -1,8 +1,8 @@
 """The kernel of verify and decode, from raw projections to output.
 
 A block has one head of one request, or some of its rows. It stages all tokens (`tokens`), runs them through the state
-in its registers (`recurrence`), and writes the outputs (`output`). Each token takes 2.5 KiB of shared memory.
-With snapshots it is bound by its stores; with a ring, by memory and instruction issue about equally.
+in its registers (`recurrence`, or `chunk`), and writes the outputs (`output`). A token takes 3 KiB of shared memory.
+With snapshots it is bound by its stores; with a ring, by instruction issue, or if chunked by memory.
 """
 
 import dataclasses
@@ -16,14 +16,15 @@ from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.kda import output, pools, recurrence, tokens
+from pallas_kernels.kda import chunk, output, pools, recurrence, tokens
 from pallas_kernels.kda.config import DIM, Config
 from pallas_kernels.kda.pools import Entry, Requests
 from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState
 
 
 def shared_words(config: Config, count: int, norm: output.Norm | None) -> dict[str, int]:
-    return {"tokens": count * recurrence.TOKEN_WORDS} | output.shared_words(config, count, norm)
+    words = {"tokens": count * recurrence.TOKEN_WORDS} | output.shared_words(config, count, norm)
+    return words | (chunk.shared_words(count) if config.chunked else {})
 
 
 def parts_meet(norm: output.Norm | None, scratch: KdaScratch | None) -> bool:
@@ -100,10 +101,10 @@ def kda_step(
             output.fetch_norm(block, config, inputs.tokens, norm, request, head)
         pool, spare = pools.in_layer(state, index), scratch and pools.in_layer(scratch, index)
         slot = Entry.of(pool.conv, indices[0], exists)
-        mine = share.within(pool.recurrent[slot.index][head])
+        mine = share.within(matrix := pool.recurrent[slot.index][head])
         preparer.fetch_history(pool.conv[slot.index], slot.exists)
         if config.late:
-            share.prefetch(pool.recurrent[slot.index][head], slot.exists)
+            share.prefetch(matrix, slot.exists)
         fetched = None if config.late else share.fetch(mine, slot.exists)
 
         row = Entry.of(spare.conv, indices[1], slot.exists) if spare else slot
@@ -111,12 +112,15 @@ def kda_step(
         if spare:
             preparer.write_windows(lambda token: spare.conv[row.index][token], row.exists)
         preparer.stage(ring, Entry.of(ring.k, indices[2], slot.exists) if ring else row)
-        fetched = fetched or share.fetch(mine, slot.exists)
-        lanes.sync_block()  # The tokens are staged.
-        snapshots = spare.recurrent[row.index] if isinstance(spare, KdaSnapshots) else None
-        rows = recur(share.widen(fetched), slot.exists, snapshots, row.exists)
-        if not spare:
-            share.store(mine, rows, slot.exists)
+        if config.chunked:
+            chunk.write_outputs(block, config, inputs.tokens, matrix, slot.exists)
+        else:
+            fetched = fetched or share.fetch(mine, slot.exists)
+            lanes.sync_block()  # The tokens are staged.
+            snapshots = spare.recurrent[row.index] if isinstance(spare, KdaSnapshots) else None
+            rows = recur(share.widen(fetched), slot.exists, snapshots, row.exists)
+            if not spare:
+                share.store(mine, rows, slot.exists)
         (lanes.sync_cluster if clustered else lanes.sync_block)()  # The outputs are complete, the history read.
         if not spare:
             preparer.write_windows(lambda _: pool.conv[slot.index], slot.exists)
