@@ -5,13 +5,17 @@ CUDA := $(if $(DRIVER),--extra $(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || e
 RUN := $(if $(DRIVER),,JAX_PLATFORMS=cpu) $(UV) run --frozen $(CUDA)
 DEVELOP := $(RUN) --extra torch --extra bench --group offline
 
-.PHONY: demo test compat lint bench uv
+.PHONY: demo test sanitize compat lint bench uv
 
 demo: uv
 	$(RUN) --no-dev python -m pallas_kernels demo
 
 test: uv
 	$(DEVELOP) python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(if $(DRIVER),$(DEVELOP) python -m pytest -m alone)
+
+sanitize: uv
+	$(DEVELOP) python tests/sanitize.py
 
 # What needs more downloads: SGLang's source, the newest JAX, and installing the package as a user would.
 NEWEST := .tools/newest-jax

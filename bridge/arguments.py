@@ -36,8 +36,9 @@ def outline(values: Any, key: list[Any], tensors: list[torch.Tensor]) -> None:
 
 
 def layouts(tensors: list[torch.Tensor]) -> tuple[Any, ...]:
-    """All that a launch plan depends on, beside the outline."""
-    return tuple((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in tensors)
+    """All that a launch plan depends on, beside the outline, and all else that `runtime.matcher` tells apart."""
+    each = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in tensors]
+    return torch.is_inference_mode_enabled(), *each, *((x.requires_grad, x.is_inference()) for x in tensors)
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:

@@ -16,8 +16,6 @@ def every_op():
     blocks, keys = blocks_support.problem([700, 129], 768, dtypes=(BF16, E4M3)), x.q[0]
     rope = pk.Rope((rng.integers(-4, 5, (9, 64)) / 4).astype(np.float32), ints(*range(32)) % 9, 2)
     kda, ring = (kda_support.problem([2, -1, 0], 3, ring=ring, norm=True) for ring in (False, True))
-    step = {name: value for name, value in vars(kda).items() if name != "options"} | kda.options
-    token = {name: np.ascontiguousarray(step[name][:, 0]) for name in ("qkv", "gate", "beta", "norm_gate")}
     block_scores = REFERENCE.block_scores(*blocks, rank=1, world=2)
     return {
         "top_k": dict(scores=scores, k=40, lengths=ints(9000, 7), return_values=True, table=x.table),
@@ -35,9 +33,9 @@ def every_op():
         "block_scores": vars(blocks) | dict(rank=1, world=2),
         "local_best_blocks": dict(scores=block_scores, k=2, rank=1, world=2),
         "merge_best_blocks": dict(candidates=rng.integers(0, 99, (2, 4, 2, 3, 2), np.int32)),
-        "kda_verify": step,
+        "kda_verify": kda.arguments(),
         "kda_commit": dict(state=ring.state, scratch=ring.scratch, slots=ring.slots, accepted=ints(3, 1, 2)),
-        "kda_decode": {name: value for name, value in step.items() if name != "scratch"} | token,
+        "kda_decode": kda.decode_arguments(),
     }
 
 

@@ -44,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the GPU to itself; run pytest -m alone")
 
 
 def pytest_runtest_teardown():

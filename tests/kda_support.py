@@ -2,8 +2,9 @@
 
 import dataclasses
 
+import jax
 import numpy as np
-from support import BF16, ints, map_arrays
+from support import BF16, assert_same, ints, map_arrays
 
 import pallas_kernels as pk
 
@@ -24,8 +25,16 @@ class Problem:
     def replace(self, **changes):
         return dataclasses.replace(self, **changes)
 
+    def arguments(self):
+        return {name: x for name, x in vars(self).items() if name != "options"} | self.options
+
+    def decode_arguments(self):
+        """For the first token."""
+        first = cut_tokens(dict(qkv=self.qkv, gate=self.gate, beta=self.beta, **self.options), 0)
+        return first | dict(weights=self.weights, state=self.state, slots=self.slots)
+
     def verify(self, ops, **options):
-        return ops.kda_verify(*list(vars(self).values())[:-1], **self.options | options)
+        return ops.kda_verify(**self.arguments() | options)
 
     def token(self, t):
         """The problem of one token."""
@@ -33,8 +42,7 @@ class Problem:
         return self.replace(qkv=qkv, gate=gate, beta=beta, options=options)
 
     def decode(self, ops, **options):
-        *inputs, own = cut_tokens((self.qkv, self.gate, self.beta, self.options), 0)
-        return ops.kda_decode(*inputs, self.weights, self.state, self.slots, **own | options)
+        return ops.kda_decode(**self.decode_arguments() | options)
 
 
 def cut_tokens(tree, tokens):
@@ -66,6 +74,18 @@ def problem(
         scratch = pk.KdaSnapshots(normal(dtype, *pool, tokens + 1, heads, 128, 128), windows)
     options = dict(lower_bound=bound, norm_gate=norm_gate if norm else None)
     return Problem(qkv, gate, beta, weights, state, ints(*slots), scratch, options)
+
+
+def assert_close(got, want, before=None):
+    """Within a BF16 rounding, at each array's own scale; exactly where `want` is still as it was `before`."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        a, b = a.astype(F32), b.astype(F32)
+        np.testing.assert_allclose(a, b, rtol=2**-6, atol=2**-8 * np.abs(b).max())
+    for a, b, old in zip(*map(jax.tree.leaves, (got, want, before)), strict=False):
+        kept = (b == old).all(-1) if b.shape[-1] >= 128 else b == old
+        assert_same(a[kept], old[kept])
 
 
 UNIT = 2.0**-24

@@ -154,6 +154,39 @@ def candidate_lists(seed, rows, count, capacity):
     return np.where(rng.random(ids.shape) < 0.1, rng.choice([-1, INT_MAX], ids.shape), ids).astype(np.int32)
 
 
+SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40, 3e-45, 6e-8, 65504, 1e5, 3e38, -3e38, 1, -1]
+KINDS = {
+    "normal": lambda rng, shape: rng.normal(size=shape),
+    "negative": lambda rng, shape: -np.exp(4 * rng.normal(size=shape)),
+    "low contrast": lambda rng, shape: 1 + 0.001 * rng.normal(size=shape),
+    "few values": lambda rng, shape: rng.integers(-2, 2, shape) / 10,
+    "rising": lambda rng, shape: np.broadcast_to(np.linspace(-1, 1, shape[1]), shape),
+    "special": lambda rng, shape: rng.choice(SPECIAL, shape),
+    "masked": lambda rng, shape: np.where(rng.random(shape) < 0.99, -np.inf, rng.normal(size=shape)),
+    "outliers": lambda rng, shape: np.where(rng.random(shape) < 0.001, np.inf, rng.normal(size=shape)),
+}
+
+
+def random_scores(seed, rows, width, dtype):
+    """Each row is of another kind."""
+    rng, kinds = np.random.default_rng(seed), list(KINDS.values())
+    with np.errstate(all="ignore"):
+        return np.concatenate([kinds[(seed + i) % len(kinds)](rng, (1, width)) for i in range(rows)]).astype(dtype)
+
+
+def vectors(seed, *leading, dtype=BF16, spread=25):
+    rng = np.random.default_rng(seed)
+    scales = 2.0 ** rng.integers(-spread, spread + 1, (*leading, 4, 1))
+    return (rng.normal(size=(*leading, 4, 32)) * scales).reshape(*leading, 128).astype(dtype)
+
+
+def few_bit_rope(seed, tokens, ratio=1):
+    """Angles of few bits, so that no product rounds, and fusing one with its sum changes nothing."""
+    rng = np.random.default_rng(seed)
+    table = (rng.integers(-256, 257, (50, 64)) / 256).astype(np.float32)
+    return pk.Rope(table, rng.choice(ints(*range(-2, 53), INT_MAX), tokens), ratio)
+
+
 def run_python(*arguments, **environment):
     """Runs a fresh interpreter, with no memory settings unless given, and returns what it printed."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("XLA_PYTHON_CLIENT")}

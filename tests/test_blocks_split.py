@@ -43,10 +43,10 @@ def test_the_local_choice_and_the_merge_match_their_references(seed, rank):
     assert_same(Ops("torch").merge_best_blocks(candidates), REFERENCE.merge_best_blocks(candidates))
 
 
-@pytest.mark.parametrize("world", [4, 8])
-def test_ties_across_ranks(torch_ops, world):
+@pytest.mark.parametrize(("world", "replicas"), [(1, 1), (4, 1), (8, 2)])
+def test_ties_across_ranks(torch_ops, world, replicas):
     x = problem([256 * 128], 256 * 128, slots=384)
-    assert_same(every_rank_in_turn(torch_ops, x, world, world // 4), dealt(by_sorting(x), world, world // 4))
+    assert_same(every_rank_in_turn(torch_ops, x, world, replicas), dealt(by_sorting(x), world, replicas))
 
 
 def test_verify_rows_over_shards(torch_ops):

@@ -15,6 +15,7 @@ from support import (
     candidate_lists,
     ints,
     map_arrays,
+    padded,
     problem,
     run_python,
     stable_top_k,
@@ -146,6 +147,24 @@ def test_a_graph_of_top_k_follows_changed_inputs():
 
 
 @pytest.mark.gpu
+def test_a_page_that_goes_bad_after_capture_becomes_invisible():
+    x, keys = problem([192], 192, pages=8, lines=1), torch.randn(512, 128, dtype=torch.bfloat16, device="cuda")
+    x.table.pages[0] = [3, 0, 5]
+    q, _, _, table, lengths = given = tensors(list(x))
+
+    def call():
+        blocks = bridge.select_blocks(q, keys, table, lengths, k=3, block_size=64)
+        return bridge.fp4_scores(*given), bridge.select_dense(*given, k=192).positions, blocks[0]
+
+    want = call()[0]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = call()
+    table.pages[0, 1], want[0, 64:128] = 8, -torch.inf
+    graph.replay()
+    assert_same(got, (want, padded([[*range(64), *range(128, 192)]], 192), ints([0, 2, -1])))
+
+
+@pytest.mark.gpu
 def test_inputs_written_by_a_kernel_that_admits_its_successor_early():
     """Each scorer starts, and looks at its inputs, while `top_k` has yet to write its lengths, table or candidates."""
     q, weights, cache, _, _ = tensors(list(problem([0, 0], 64, pages=4096)))
@@ -225,6 +244,15 @@ def test_arguments_may_come_in_any_order_and_wrong_ones_are_named():
             bridge.top_k(scores, **arguments)
 
 
+def test_a_call_first_made_outside_inference_mode_is_quick_inside_it(monkeypatch):
+    scores = torch.randn(2, 70, device=DEVICE)
+    want = bridge.top_k(scores, 3)
+    with torch.inference_mode():
+        bridge.top_k(scores := scores.clone(), 3)
+        monkeypatch.setattr(bridge.arguments, "layouts", lambda _: pytest.fail("it looked its plan up the slow way"))
+        assert_same(bridge.top_k(scores, 3), want)
+
+
 def test_importing_starts_nothing():
     script = """
 import sys, pallas_kernels
@@ -237,6 +265,7 @@ print(torch.cuda.is_initialized(), unstable.backends_have_started())
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_jax_reserves_no_memory_beside_torch():
     script = """
 import torch
@@ -246,11 +275,11 @@ scores = torch.randn(2, 100, device="cuda")
 bridge.top_k(scores, 3)
 print("started:", unstable.backends_have_started())
 bridge.top_k(scores, 3, implementation="xla")
-import jax
-print("small pool:", jax.devices()[0].memory_stats()["pool_bytes"] < 2**28)
+size = torch.cuda.mem_get_info()[1] * 8 // 10
+print("allocated:", len(torch.empty(size, dtype=torch.uint8, device="cuda")) == size)
 """
     output = run_python("-c", script)
-    assert "started: False" in output and "small pool: True" in output
+    assert "started: False" in output and "allocated: True" in output
 
 
 @pytest.mark.gpu

@@ -34,10 +34,10 @@ def test_each_element_goes_to_the_nearest_code_of_the_least_scale(seed, exponent
     assert_same(error, np.abs(groups[..., None] - GRID * scale[..., None]).min(-1).reshape(5, 128))
 
 
-def test_values_on_the_grid_come_back_exactly():
+def test_values_on_the_grid_come_back_exactly(ops):
     x = np.zeros((1, 128), BF16)
     x[0, :4] = [4, 3, 1, 0.5]
-    assert_same(REFERENCE.dequantize_fp4(*REFERENCE.quantize_fp4(x)), x)
+    assert_same([REFERENCE.dequantize_fp4(*each.quantize_fp4(x)) for each in (ops, REFERENCE)], [x, x])
 
 
 def test_store_skips_bad_slots_and_keeps_the_last_duplicate():

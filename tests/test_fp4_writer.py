@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, DEVICE, INT_MAX, REFERENCE, Ops, assert_same, ints, tensors
+from support import BF16, DEVICE, INT_MAX, REFERENCE, Ops, assert_same, few_bit_rope, ints, tensors, vectors
 
 import pallas_kernels as pk
 from pallas_kernels import bridge
@@ -14,19 +14,6 @@ from pallas_kernels.fp4 import writer
 
 pytestmark = pytest.mark.usefixtures("kernels")
 MIDPOINTS = np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], np.float32)
-
-
-def vectors(seed, *leading, dtype=BF16, spread=25):
-    rng = np.random.default_rng(seed)
-    scales = 2.0 ** rng.integers(-spread, spread + 1, (*leading, 4, 1))
-    return (rng.normal(size=(*leading, 4, 32)) * scales).reshape(*leading, 128).astype(dtype)
-
-
-def rope(seed, tokens, ratio=1):
-    """Angles of few bits, so that no product rounds, and fusing one with its sum changes nothing."""
-    rng = np.random.default_rng(seed)
-    table = (rng.integers(-256, 257, (50, 64)) / 256).astype(np.float32)
-    return pk.Rope(table, rng.choice(ints(*range(-2, 53), INT_MAX), tokens), ratio)
 
 
 @pytest.mark.parametrize(("dtype", "leading"), [(BF16, (3, 5)), (np.float16, ()), (np.float32, (1100,))])
@@ -56,7 +43,7 @@ def test_storing_matches_the_reference_with_repeated_and_bad_slots(count, seed, 
     slots = rng.choice(ints(*range(-1, count + 3), INT_MAX, -(2**31)), count)
     arguments, options = (
         (cache, vectors(seed, count), slots),
-        dict(rope=rope(seed, count, 2), skip_slot=0, layer=ratio - 1),
+        dict(rope=few_bit_rope(seed, count, 2), skip_slot=0, layer=ratio - 1),
     )
     assert_same(Ops("torch").store_fp4_keys(*arguments, **options), REFERENCE.store_fp4_keys(*arguments, **options))
 
@@ -75,7 +62,7 @@ def test_the_last_key_is_stored_when_the_batch_takes_several_launches(ops, monke
 
 
 def test_the_norm_differs_from_the_reference_only_by_rare_roundings_and_not_with_the_batch(ops):
-    keys, turn, norm = vectors(0, 1280, spread=2), rope(0, 1280), pk.RmsNorm(vectors(1, spread=1), 1e-5)
+    keys, turn, norm = vectors(0, 1280, spread=2), few_bit_rope(0, 1280), pk.RmsNorm(vectors(1, spread=1), 1e-5)
     cache, slots = np.zeros((20, 64, 1, 68), np.uint8), np.arange(1280, dtype=np.int32)
     got = ops.store_fp4_keys(cache, keys, slots, rope=turn, norm=norm, distinct=True)
     assert (got != REFERENCE.store_fp4_keys(cache, keys, slots, rope=turn, norm=norm)).mean() < 1e-4
@@ -95,14 +82,14 @@ def test_both_stages_halve_the_scale_of_a_group_that_rounds_to_three(ops):
     key, cache = np.zeros((1, 128), BF16), np.zeros((1, 68 * 8), np.uint8)
     key[0, 0] = 3.25
     assert ops.store_fp4_keys(cache, key, ints(0))[0, [0, 512]].tolist() == [5, 127]
-    assert ops.store_fp4_keys(cache, key, ints(0), rope=rope(0, 1))[0, [0, 512]].tolist() == [7, 126]
+    assert ops.store_fp4_keys(cache, key, ints(0), rope=few_bit_rope(0, 1))[0, [0, 512]].tolist() == [7, 126]
 
 
 @pytest.mark.parametrize(("rows", "heads", "dtype"), [(3, 5, BF16), (40, 32, np.float32)])
 @given(st.integers(0, 999))
 def test_queries_match_the_reference(rows, heads, dtype, seed):
     arguments = vectors(seed, rows, heads), vectors(seed, rows, dtype=dtype)[:, :heads]
-    options = dict(rope=rope(seed, rows), weight_scale=0.0123)
+    options = dict(rope=few_bit_rope(seed, rows), weight_scale=0.0123)
     want = REFERENCE.prepare_fp4_queries(*arguments, **options)
     assert_same(Ops("torch").prepare_fp4_queries(*arguments, **options), want)
     assert_same(Ops("jax").prepare_fp4_queries(*arguments, **options), want)
@@ -118,7 +105,7 @@ def test_under_vmap_and_differentiation():
 
 
 def test_strided_keys_and_a_pool_with_gaps():
-    keys, turn, slots = vectors(0, 20), rope(0, 20), np.arange(20) * 3
+    keys, turn, slots = vectors(0, 20), few_bit_rope(0, 20), np.arange(20) * 3
     want = np.full((8, 68 * 8 + 32), 85, np.uint8)
     pool, room = tensors(want), torch.zeros(20, 301, dtype=torch.bfloat16, device=DEVICE)
     bridge.store_fp4_keys(pool[:, :544], room[:, 1:257:2].copy_(tensors(keys)), tensors(slots), rope=tensors(turn))
@@ -148,9 +135,9 @@ def test_a_graph_stores_new_keys_past_32_bits_and_jax_stores_in_place():
     ("changes", "message"),
     [
         (dict(rope=ints(1)), "rope must be a Rope"),
-        (dict(rope=rope(0, 3)), r"rope.positions must be int32 or int64 \[2\]"),
+        (dict(rope=few_bit_rope(0, 3)), r"rope.positions must be int32 or int64 \[2\]"),
         (dict(rope=pk.Rope(np.zeros((4, 32), np.float32), ints(0, 1))), r"rope.table must be .* \[positions, 64\]"),
-        (dict(rope=rope(0, 2), keys=vectors(0, 2, dtype=np.float32)), "keys must be bfloat16 "),
+        (dict(rope=few_bit_rope(0, 2), keys=vectors(0, 2, dtype=np.float32)), "keys must be bfloat16 "),
         (dict(norm=pk.RmsNorm(vectors(0)[:64])), r"norm.weight must be .* \[128\]"),
         (dict(norm=pk.RmsNorm(vectors(0), 0.0)), "norm.eps must be finite and positive"),
         (dict(distinct=1), "distinct must be True or False"),

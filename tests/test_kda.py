@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kda_support import F32, assert_near_float64, problem
+from kda_support import F32, assert_close, assert_near_float64, problem
 from support import BF16, INT_MAX, ON_GPU, REFERENCE, Ops, assert_same, golden, ints, map_arrays
 
 import pallas_kernels as pk
@@ -18,18 +18,6 @@ VARIANTS = [
     dict(tokens=1, heads=1, ring=True, bias=True),
     dict(tokens=16, heads=1, ring=True, dtype=BF16, norm=True),
 ]
-
-
-def assert_close(got, want, before=None):
-    """Within a BF16 rounding, at each array's own scale; exactly where `want` is still as it was `before`."""
-    assert jax.tree.structure(got) == jax.tree.structure(want)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        a, b = a.astype(F32), b.astype(F32)
-        np.testing.assert_allclose(a, b, rtol=2**-6, atol=2**-8 * np.abs(b).max())
-    for a, b, old in zip(*map(jax.tree.leaves, (got, want, before)), strict=False):
-        kept = (b == old).all(-1) if b.shape[-1] >= 128 else b == old
-        assert_same(a[kept], old[kept])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -199,6 +187,16 @@ def test_extreme_gates_and_zero_inputs(torch_ops):
     want = -np.exp(x.weights.a_log[0]) * np.logaddexp(0, z)
     np.testing.assert_allclose(ring.log_decay[0, 0, :4], want, rtol=2e-5, atol=1e-37)
     assert not out.any()
+
+
+def test_a_padding_slot_is_not_the_last_slot(ops):
+    x = problem([-1, 2], 4, pool=4)
+    out, scratch = x.verify(ops)
+    state = ops.kda_commit(x.state, scratch, x.slots, ints(4, 4))
+    for new, old, changed in ((scratch, x.scratch, 1), (state, x.state, 2)):
+        for a, b in zip(*map(jax.tree.leaves, (new, old)), strict=True):
+            assert [row for row in range(4) if (a[row] != b[row]).any()] == [changed]
+    assert not out[0].any() and out[1].any()
 
 
 def test_nan_in_padding_reaches_nothing(torch_ops):

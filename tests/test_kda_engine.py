@@ -136,6 +136,18 @@ def test_every_token_count_at_every_split(tokens):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("kernels")
+def test_many_waves_of_blocks_leave_the_committed_history_alone():
+    before = problem(range(200), 4, heads=12, dtype=BF16, ring=True, pool=200)
+    x = on_device(before)
+    out = x.verify(bridge)[0]
+    assert_same(x.state, before.state)
+    for i in range(200):
+        alone = x.replace(**{name: vars(x)[name][i : i + 1] for name in ("qkv", "gate", "beta", "slots")})
+        assert torch.equal(alone.verify(bridge)[0][0], out[i])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("kernels")
 def test_two_streams_give_the_same_bits_every_time():
     problems = [on_device(problem(range(n), 8, heads=12, dtype=BF16, ring=True, norm=True, seed=n)) for n in (2, 40)]
     alone = [x.verify(bridge)[0] for x in problems]
@@ -262,6 +274,7 @@ def test_bad_layouts_are_refused_before_any_write(kernels):
         (dict(scratch=changed(x.scratch, recurrent=shifted)), "scratch.recurrent .* address of 4 modulo 16"),
         (dict(state=changed(x.state, recurrent=x.state.recurrent.mT)), "state.recurrent must have a contiguous last"),
         (dict(state=changed(x.state, recurrent=wide)), r"state.recurrent must have contiguous \[V, K\]"),
+        (dict(options=x.options | {"out": x.gate[:1].expand_as(x.gate)}), "out must have rows that do not overlap"),
     ):
         with pytest.raises(ValueError, match=message):
             x.replace(**changes).verify(bridge)

@@ -1,14 +1,16 @@
 """The compile cache, warming up, and loading onto the right device."""
 
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import offline
 import pytest
 import torch
 from calls import CALLS
-from support import ON_GPU, ROOT, Ops, assert_same, run_python, stable_top_k, tensors
+from support import ON_GPU, REFERENCE, ROOT, Ops, assert_same, ints, problem, run_python, stable_top_k, tensors
 
 from pallas_kernels import bridge
+from pallas_kernels.bridge import loading
 from pallas_kernels.gpu import cache
 from pallas_kernels.gpu.devices import EXAMPLES
 
@@ -99,6 +101,37 @@ def test_after_warming_up_the_first_call_can_be_captured(capsys):
         got = step(9)
     graph.replay()
     assert_same(got, stable_top_k(scores.cpu().numpy(), 77))
+
+
+@pytest.mark.gpu
+def test_a_second_process_loads_every_kernel_from_the_cache(folder):
+    script = """
+from calls import CALLS
+from support import REFERENCE, Ops, assert_same
+from pallas_kernels.gpu import compiler
+lowered, lower = [], compiler.lower
+compiler.lower = lambda *arguments: lowered.append(arguments) or lower(*arguments)
+assert_same(*(ops.select_and_publish(**CALLS["select_and_publish"]) for ops in (Ops("torch"), REFERENCE)))
+print("lowered", len(lowered))
+"""
+    for lowered in (2, 0):
+        assert f"lowered {lowered}" in run_python("-c", script, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+
+
+@pytest.mark.gpu
+def test_a_growing_context_loads_nothing_new_or_one_step_for_each_doubling():
+    x = problem([0, 0], 3072, heads=16)
+    q, weights, cache, table, lengths = tensors(list(x))
+    loaded, results = [], []
+    for width in (lambda step: 48, lambda step: -(-3 * step // 64)):
+        for step in range(1, 1001):
+            live = dataclasses.replace(table, pages=table.pages[:, : width(step)])
+            results.append(bridge.select_dense(q, weights, cache, live, lengths.fill_(3 * step), k=99).slots)
+            loaded.append(len(loading.entries))
+    doublings = 7  # Of the width, from 64 to 4096; each may call for a scorer and a selection.
+    assert loaded[999] == loaded[0] and loaded[-1] - loaded[0] <= 2 * doublings
+    assert torch.equal(torch.stack(results[:1000]), torch.stack(results[1000:]))
+    assert_same(results[-1], REFERENCE.select_dense(*x.replace(lengths=ints(3000, 3000)), k=99).slots)
 
 
 @pytest.mark.gpu

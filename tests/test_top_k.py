@@ -4,28 +4,21 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, INT_MAX, ON_GPU, REFERENCE, assert_same, golden, ints, padded, stable_top_k
+from support import (
+    BF16,
+    INT_MAX,
+    ON_GPU,
+    REFERENCE,
+    Ops,
+    assert_same,
+    golden,
+    ints,
+    padded,
+    random_scores,
+    stable_top_k,
+)
 
 import pallas_kernels as pk
-
-SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40, 3e-45, 6e-8, 65504, 1e5, 3e38, -3e38, 1, -1]
-KINDS = {
-    "normal": lambda rng, shape: rng.normal(size=shape),
-    "negative": lambda rng, shape: -np.exp(4 * rng.normal(size=shape)),
-    "low contrast": lambda rng, shape: 1 + 0.001 * rng.normal(size=shape),
-    "few values": lambda rng, shape: rng.integers(-2, 2, shape) / 10,
-    "rising": lambda rng, shape: np.broadcast_to(np.linspace(-1, 1, shape[1]), shape),
-    "special": lambda rng, shape: rng.choice(SPECIAL, shape),
-    "masked": lambda rng, shape: np.where(rng.random(shape) < 0.99, -np.inf, rng.normal(size=shape)),
-    "outliers": lambda rng, shape: np.where(rng.random(shape) < 0.001, np.inf, rng.normal(size=shape)),
-}
-
-
-def random_scores(seed, rows, width, dtype):
-    """Each row is of another kind."""
-    rng, kinds = np.random.default_rng(seed), list(KINDS.values())
-    with np.errstate(all="ignore"):
-        return np.concatenate([kinds[(seed + i) % len(kinds)](rng, (1, width)) for i in range(rows)]).astype(dtype)
 
 
 def ramp(n):
@@ -139,12 +132,15 @@ def test_nan_ranks_with_negative_infinity(ops):
     scores[0, numbers] = -5
     nans = np.flatnonzero(np.isnan(scores))[:502]
     assert_same(ops.top_k(scores, 512), ints(sorted([*numbers, *nans])))
+    junk = np.full((1, 512), 85, np.int32)
+    assert_same(Ops("torch").top_k(scores, 512, out=junk), ints(sorted([*numbers, *nans])))
 
 
-def test_a_real_negative_infinity_beats_padding(ops):
-    scores = np.full((1, 65536), -np.inf, np.float32)
-    scores[0, 39995:] = 1
-    assert_same(ops.top_k(scores, 8, ints(40000)), ints([0, 1, 2, *range(39995, 40000)]))
+@pytest.mark.parametrize("rows", [1, 200 if ON_GPU else 16])
+def test_a_real_negative_infinity_beats_padding_however_the_row_is_split(ops, rows):
+    scores = np.full((rows, 65536), -np.inf, np.float32)
+    scores[:, 39995:] = 1
+    assert_same(ops.top_k(scores, 8, ints(*[40000] * rows)), ints(*[[0, 1, 2, *range(39995, 40000)]] * rows))
 
 
 def test_zeros_tie_and_subnormals_do_not(ops):

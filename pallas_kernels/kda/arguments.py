@@ -108,7 +108,7 @@ def check_tokens(
     checks.array("gate", gate, _BF16, *lead, heads, DIM)
     checks.array("beta", beta, _BF16 + _F32, *lead, heads)
     checks.optional("norm_gate", norm_gate, _BF16, *lead, heads, DIM)
-    checks.optional("out", out, _BF16, *lead, heads, DIM)
+    checks.output("out", out, "bfloat16", *lead, heads, DIM, exact=True)
     checks.record("weights", weights, KdaWeights)
     checks.array("weights.conv", weights.conv, _F32, channels, 4)
     checks.array("weights.a_log", weights.a_log, _F32, heads)

@@ -1,0 +1,302 @@
+"""Random calls of every op that has a kernel, with hostile indices, and poison wherever nothing may be read.
+
+Shapes and options follow one seed and values another, so that many calls share their compiled kernels.
+"""
+
+import dataclasses
+import math
+import random
+
+import kda_support
+import numpy as np
+from support import BF16, E4M3, E5M2, INT_MAX, candidate_lists, few_bit_rope, random_scores, vectors
+
+import pallas_kernels as pk
+from pallas_kernels.op import OPS
+
+F32, F16 = np.float32, np.float16
+HOSTILE = [-1, -7, -(2**31), 2**26, 2**30, INT_MAX]
+
+
+class Draw:
+    def __init__(self, name, shape_seed, seed, scale):
+        """`scale` multiplies the work of the largest calls."""
+        self.shapes, self.rng = random.Random(f"{name} {shape_seed}"), np.random.default_rng([shape_seed, seed])
+        self.scale = scale * [1, 1 / 8, 1, 1 / 64][shape_seed % 4]
+
+    def one(self, *options):
+        return self.shapes.choice(options)
+
+    def size(self, low, high):
+        return round(math.exp(self.shapes.uniform(math.log(low), math.log(max(high, low)))))
+
+    def grid(self, work, most_rows, widest):
+        """Rows and a width that share the work."""
+        work = max(work * self.scale, 1)
+        rows = self.size(1, min(most_rows, work))
+        width = min(max(work / rows, 1), widest)
+        return rows, self.size(width / 2 + 0.5, width)
+
+    def seed(self):
+        return self.rng.integers(2**30)
+
+    def index(self, x):
+        return np.asarray(x).astype(self.one(np.int32, np.int64))
+
+    def spoil(self, x, limit, share=0.15):
+        """With some elements outside `range(limit)`."""
+        bad = self.rng.choice([*HOSTILE, limit, limit + 1], np.shape(x))
+        return np.where(self.rng.random(np.shape(x)) < share, bad, x)
+
+    def lengths(self, rows, width):
+        kinds = [self.rng.integers(0, high + 1, rows) for high in (width, width, min(width, 130))]
+        return self.spoil(np.choose(self.rng.integers(0, 4, rows), [*kinds, np.full(rows, width)]), width)
+
+    def layer(self):
+        """A leading axis for the pools, and the keyword that chooses from it."""
+        on_device = self.index(self.spoil(self.rng.integers(2), 2))
+        return self.one(((), {}), ((), {}), ((2,), {"layer": 1}), ((2,), {"layer": on_device}))
+
+    def grid_values(self, shape, steps, dtype):
+        """Sums of their products are exact in any order."""
+        return (self.rng.integers(-steps, steps + 1, shape, np.int8) / F32(steps)).astype(dtype)
+
+    def table(self, lines, keys, capacity, slots, ratio=1):
+        """For rows that see `keys` of their `lines`. Also returns which of the `slots` any of them sees."""
+        kind, count = self.one("pages", "pages", "tokens", "list"), len(lines)
+        size = self.one(1, 8, 12, 16, 64, 128) if kind == "pages" else 1
+        columns, limit = -(-capacity // size), slots // size
+        longest = np.zeros(count, np.int64)
+        np.maximum.at(longest, lines, keys.clip(0, columns * size))
+        used = np.arange(columns * size) < longest[:, None]
+        live = self.spoil(self.rng.integers(0, limit // 2, (count, columns)), limit, self.rng.choice([0, 0.02, 0.5]))
+        entries = np.where(used[:, ::size], live, self.spoil(self.rng.integers(0, limit, live.shape), limit, 0.5))
+        reached, seen = (entries[..., None] * size + np.arange(size)).reshape(count, -1)[used], np.zeros(slots, bool)
+        seen[reached[(reached >= 0) & (reached < slots)]] = True
+        requests = self.spoil(np.arange(count), count, 0.05)[lines]
+        if kind == "list":
+            starts = (requests * capacity).clip(-(2**31), INT_MAX)
+            return pk.SlotList(self.index(entries.ravel()), self.index(starts), capacity, ratio), seen
+        if kind == "pages":
+            return pk.PageTable(entries.astype(np.int32), size, self.index(requests), ratio), seen
+        tokens = (entries * ratio).clip(-(2**31), INT_MAX).repeat(ratio, 1)
+        return pk.TokenTable(tokens.astype(np.int32), self.index(requests), ratio), seen
+
+    def starts(self, rows, requests):
+        """Ascending, and often short of the last row."""
+        return np.sort([0, *self.rng.integers(0, rows + rows // 4 + 1, requests).clip(max=rows)])
+
+
+def _poisoned_scores(d, work, lengths_only=False):
+    rows, width = d.grid(work, 600, 2**21)
+    scores, lengths = random_scores(d.seed(), rows, width, d.one(F32, F32, BF16, F16)), d.lengths(rows, width)
+    starts = None if lengths_only or d.one(False, True) else d.index(d.spoil(d.rng.integers(0, 20, rows), width))
+    column = np.arange(width) - (0 if starts is None else starts.clip(0, width)[:, None])
+    scores[(column < 0) | (column >= lengths[:, None])] = d.rng.choice([np.inf, np.nan])
+    return dict(scores=scores, lengths=d.index(lengths)), starts
+
+
+def top_k(d):
+    arguments, starts = _poisoned_scores(d, 2**21)
+    (rows, width), options = arguments["scores"].shape, dict(k=d.size(1, 4096), return_values=d.one(False, True))
+    if d.one(False, True):
+        options["offsets"] = d.index(d.rng.integers(-9, 2**30, rows))
+    if d.one(False, False, True):
+        options["table"] = d.table(np.arange(rows), arguments["lengths"], min(width, 2**20), 4096, d.one(1, 2))[0]
+    return arguments | options | {"starts": starts}
+
+
+def best_candidates(d):
+    return _poisoned_scores(d, 2**21, lengths_only=True)[0] | {"num_candidates": d.size(1, 4096)}
+
+
+def _rope(d, tokens):
+    rope = few_bit_rope(d.seed(), tokens, d.one(1, 2))
+    return dataclasses.replace(rope, positions=d.index(d.spoil(rope.positions, len(rope.table))))
+
+
+def quantize_fp4(d):
+    leading, dtype = d.grid(8000, 40, 8000)[: d.one(1, 2, 2)], d.one(BF16, F16, F32)
+    return dict(x=vectors(d.seed(), *leading, dtype=dtype, spread=12), ties=d.one("even", "zero"))
+
+
+def store_fp4_keys(d):
+    count, page, (layers, layer) = d.grid(20000, 1, 20000)[1], d.one(8, 64), d.layer()
+    cache = d.rng.integers(0, 256, (*layers, count // page + 1, 68 * page), np.uint8)
+    slots, distinct = cache.shape[-2] * page, d.one(False, True)
+    arguments = dict(cache=cache, slots=d.index(d.spoil(d.rng.choice(slots, count, not distinct), slots)), **layer)
+    options = dict(ties=d.one("even", "zero"), skip_slot=d.one(None, 0), distinct=distinct)
+    fused = d.one("nothing", "rope", "both")
+    keys = vectors(d.seed(), count, dtype=d.one(BF16, F16, F32) if fused == "nothing" else BF16, spread=12)
+    if fused == "both":  # With equal magnitudes, no order of summation changes a rounding.
+        keys = np.copysign(2.0 ** d.rng.integers(0, 9, (count, 1)), keys.astype(F32)).astype(BF16)
+        options["norm"] = pk.RmsNorm(vectors(d.seed(), spread=2))
+    return arguments | options | {"keys": keys, "rope": None if fused == "nothing" else _rope(d, count)}
+
+
+def prepare_fp4_queries(d):
+    rows, heads = d.grid(6000, 300, 64)
+    weights = d.rng.normal(size=(rows, heads)).astype(d.one(BF16, F32))
+    return dict(q=vectors(d.seed(), rows, heads), weights=weights, rope=_rope(d, rows), weight_scale=0.0123)
+
+
+def _fp4_inputs(d):
+    """Also returns the capacity."""
+    each, (requests, capacity) = d.one(1, 1, 1, 2, 6, 19), d.grid(2**18, 40, 2**18)
+    rows, capacity, ratio = requests * each, -(-capacity // each), d.one(1, 2)
+    heads, page, (layers, options) = d.one(8, 24, 32, 32, 40, 64), d.one(8, 64, 128), d.layer()
+    if each > 1 and d.one(False, True):
+        starts, row = d.starts(rows, requests), np.arange(rows)
+        lines = np.where(row < starts[-1], np.searchsorted(starts, row, "right") - 1, row)
+        options["row_starts"] = d.index(starts)
+    else:
+        lines, options["rows_per_request"] = np.arange(requests).repeat(each), each
+    if d.one(False, True):
+        options["lengths"] = d.index(keys := d.lengths(rows, capacity))
+    else:
+        options["positions"] = d.index(positions := d.lengths(rows, capacity * ratio))
+        keys = (positions + 1) // ratio
+    table, seen = d.table(lines, keys, capacity, 4096, ratio)
+    payload = d.rng.integers(0, 256, (*layers, 4096, 64), np.uint8)
+    scales = d.rng.choice(np.uint8([125, 126, 127, 128, 129]), (*layers, 4096, 4), p=[0.3, 0.3, 0.3, 0.098, 0.002])
+    payload[..., ~seen, :] = scales[..., ~seen, :] = 0xFF
+    cache = np.concatenate([x.reshape(*layers, 4096 // page, -1) for x in (payload, scales)], -1)
+    q, weights = d.grid_values((rows, heads, 128), 8, BF16), d.grid_values((rows, heads), 8, d.one(BF16, F32))
+    return dict(q=q, weights=weights, cache=cache, table=table, **options), capacity
+
+
+def _candidates(d, arguments, capacity):
+    return candidate_lists(d.seed(), len(arguments["q"]), d.size(1, min(capacity / 4, 4096)), capacity)
+
+
+def fp4_scores(d):
+    arguments, capacity = _fp4_inputs(d)
+    return arguments | ({"candidates": _candidates(d, arguments, capacity)} if d.one(False, False, True) else {})
+
+
+def _budget(d, rows, capacity, listed=None):
+    return d.one(None, pk.scratch_bytes(d.size(1, rows), capacity + 128, candidates=listed))
+
+
+def select_dense(d):
+    arguments, capacity = _fp4_inputs(d)
+    return arguments | dict(k=d.size(1, 4096), memory_budget=_budget(d, len(arguments["q"]), capacity))
+
+
+def select_and_publish(d):
+    return select_dense(d) | {"num_candidates": d.size(1, 4096)}
+
+
+def select_from_candidates(d):
+    arguments, capacity = _fp4_inputs(d)
+    lists, is_sorted = _candidates(d, arguments, capacity), d.one(False, True)
+    if is_sorted:
+        lists = np.sort(lists.view(np.uint32)).view(np.int32)
+    budget = _budget(d, len(lists), capacity, lists.shape[1])
+    return arguments | dict(candidates=lists, is_sorted=is_sorted, k=d.size(1, 4096), memory_budget=budget)
+
+
+def keep_tails(d):
+    held, listed = d.grid(2**19, 300, 4096)
+    requests, rows = d.size(1, 20), d.size(1, held)
+    starts = {name: d.index(d.starts(n + 2, requests)) for name, n in (("row_starts", held), ("tail_starts", rows))}
+    return dict(candidates=d.rng.integers(-1, 2**18, (held, listed), np.int32), rows=rows, **starts)
+
+
+def _block_inputs(d, sources=()):
+    each, block_size, (layers, layer) = d.one(1, 1, 3, 4, 17), d.one(16, 40, 64, 128, 128), d.layer()
+    requests, capacity = d.grid(2**18 / each, 40, 2**17)
+    lengths = d.lengths(requests * each, capacity)
+    table, seen = d.table(np.arange(requests).repeat(each), lengths, capacity, 4096)
+    dtypes = d.one((BF16, BF16), (BF16, BF16), (F16, F16), (BF16, E4M3), (F16, E5M2), (E4M3, E4M3))
+    q, keys = (*sources, len(lengths), d.size(1, 4), 128), (*layers, 4096, 128)
+    q, keys = (d.grid_values(shape, 4, dtype) for shape, dtype in zip((q, keys), dtypes, strict=True))
+    keys[..., ~seen, :] = d.rng.choice([np.nan, 448])
+    rule = dict(block_size=block_size, init_blocks=d.one(0, 2), local_blocks=d.one(0, 1, 3), scale=d.one(None, 0.5))
+    return dict(q=q, keys=keys, table=table, lengths=d.index(lengths), rows_per_request=each, **rule, **layer)
+
+
+def _place(d):
+    world, replicas = d.one((1, 1), (3, 1), (4, 1), (8, 2))
+    return dict(rank=d.one(world - 1, d.index(d.rng.integers(world))), world=world, replicas=replicas)
+
+
+def select_blocks(d):
+    return _block_inputs(d) | {"k": d.size(1, 200)}
+
+
+def block_scores(d):
+    place = _place(d)
+    if isinstance(place["rank"], np.ndarray):
+        place["rank"] = d.index(d.spoil(place["rank"], place["world"]))
+    options = dict(score=d.one("max", "max", "lse"), skip_up_to=d.one(0, 16))
+    return _block_inputs(d, [place["world"]] * (place["world"] > 3)) | place | options
+
+
+def local_best_blocks(d):
+    place, heads = _place(d), d.size(1, 4)
+    rows, columns = d.grid(2**17, 60, 16384 // place["world"])
+    shape = *[4] * (place["world"] > 3), heads, rows, columns
+    scores = random_scores(d.seed(), math.prod(shape[:-1]), columns, F32).reshape(shape)
+    scores[d.rng.random(shape) < 0.02] = d.rng.choice([1e29, 1e30])
+    return dict(scores=scores, k=d.size(1, 1024 // place["world"]), **place)
+
+
+def merge_best_blocks(d):
+    world = d.size(1, 64)
+    shape = world, d.size(1, 4), d.grid(40, 1, 40)[1], d.size(1, 1024 // world)
+    scores = random_scores(d.seed(), world, math.prod(shape[1:]), F32).reshape(shape)
+    ids = d.spoil(d.rng.integers(0, 16384, shape), 16384).astype(np.int32)
+    return dict(candidates=np.stack([scores.view(np.int32), ids], -1))
+
+
+def _kda(d, tokens, layers):
+    """In a large batch most requests are padding. Also returns a function that deals out a pool's rows."""
+    heads, pool = d.size(1, 3), 6
+    requests = d.grid(1600 / (heads * tokens), 1, 2048)[1]
+
+    def deal(count=requests):
+        return d.rng.permutation([*range(pool), *d.spoil(np.zeros(max(count - pool, 2), int), pool, 1)])[:count]
+
+    options = dict(dtype=d.one(F32, BF16), ring=d.one(False, True), norm=d.one(False, True), bias=d.one(False, True))
+    x = kda_support.problem(
+        deal(), tokens, heads=heads, bound=d.one(-5.0, None), pool=pool, layers=layers, seed=d.seed(), **options
+    )
+    padding = ~np.isin(x.slots, range(pool))
+    x.qkv[padding] = x.gate[padding] = x.beta[padding] = np.nan
+    return x.replace(slots=d.index(x.slots), beta=x.beta.astype(d.one(BF16, F32))), deal
+
+
+def _kda_rows(d, x, deal):
+    separate = isinstance(x.scratch, pk.KdaRing) and d.one(False, True)
+    return dict(scratch_rows=d.index(deal()), ring_rows=d.index(deal()) if separate else None)
+
+
+def kda_verify(d):
+    layers, layer = d.layer()
+    x, deal = _kda(d, d.size(1, 16), layers)
+    options = dict(chunked=d.one(False, True), round_conv=d.one(False, True))
+    return x.arguments() | _kda_rows(d, x, deal) | layer | options
+
+
+def kda_decode(d):
+    layers, layer = d.layer()
+    return _kda(d, 1, layers)[0].decode_arguments() | layer
+
+
+def kda_commit(d):
+    tokens = d.size(1, 15)
+    x, deal = _kda(d, tokens, d.one((), (2,)))
+    count = len(x.slots)
+    slots, track_slots = map(d.index, deal(2 * count).reshape(2, -1))
+    accepted, steps = (d.index(d.spoil(d.rng.integers(low, tokens + 2, count), tokens + 2)) for low in (1, 0))
+    tracking = d.one({}, dict(track_slots=track_slots, track_steps=steps))
+    return dict(state=x.state, scratch=x.scratch, slots=slots, accepted=accepted, **_kda_rows(d, x, deal), **tracking)
+
+
+NAMES = [name for name, op in OPS.items() if op.launch]
+
+
+def random_call(name, shape_seed, seed, scale=1):
+    """The arguments, in NumPy."""
+    return globals()[name](Draw(name, shape_seed, seed, scale))

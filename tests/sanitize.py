@@ -1,0 +1,110 @@
+"""Runs every kernel under compute-sanitizer's memcheck, racecheck and synccheck: `python tests/sanitize.py`.
+
+Each tool must first catch a fault planted for it. Every buffer is an allocation of its own, rounded up to 16 bytes.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import offline
+import torch
+from guarded import Guards
+from jax.experimental import pallas as pl
+from random_calls import NAMES, random_call
+from support import ROOT, problem, random_scores
+
+from pallas_kernels.bridge import dispatch, loading
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.devices import H100
+from pallas_kernels.op import Op, no_results
+
+SHAPES, PARTS = 6, 5
+
+
+def read_past_the_end(block, x):
+    x.at(0).store(4, x.at(block.thread + 1).load(4))
+
+
+def exchange_without_a_barrier(block, x):
+    block.shared.words.store(block.thread, block.thread)
+    x.at(block.thread).store(4, block.shared.words.load(block.thread ^ 64))
+
+
+def split_a_warp_at_a_barrier(block, x):
+    pl.when(block.thread & 1 == 0)(lanes.sync_block)
+    x.at(block.thread).store(4, [block.thread])
+
+
+FAULTS = {
+    "memcheck": read_past_the_end,
+    "racecheck": exchange_without_a_barrier,
+    "synccheck": split_a_warp_at_a_barrier,
+}
+
+
+def plant(tool):
+    def launch(launcher, x, out):
+        launcher.launch(FAULTS[tool], dict(x=x), updates=[x], grid=1, threads=128, shared={"words": 128})
+
+    op = Op("fault", lambda **_: None, no_results, launch, print, updates="x")
+    dispatch.Frontend("pallas", False).call(op, x=torch.zeros(128, dtype=torch.int32, device="cuda"), out=None)
+
+
+def calls():
+    """Random ones, and the forms that only the longest rows take."""
+    yield from ((name, lambda name=name, i=i: random_call(name, i, 0), i) for i in range(SHAPES) for name in NAMES)
+    yield "top_k", lambda: dict(scores=random_scores(0, 2, 2**21, np.float32), k=512), 0
+    yield "select_and_publish", lambda: vars(problem([2**19 + 9, 70], 2**20, damage=0.1)), 0
+
+
+def run_part(part):
+    for name, make, layout_seed in list(calls())[part::PARTS]:
+        guards = Guards(margin=0, device="cuda")
+        guards.call(name, guards.place(make(), layout_seed))
+        torch.cuda.synchronize()
+    for kernel, _ in loading.entries:
+        print("ran", kernel.body.__name__)
+
+
+def under(tool, job):
+    options = "--tool", tool, "--error-exitcode", "86", "--kernel-name", "kns=mosaic_gpu_kernel", "--print-limit", "9"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command = "compute-sanitizer", *options, sys.executable, __file__, str(job)
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def judge(tool, planted, *parts):
+    wanted = {step.kernel.body.__name__ for case in offline.CASES.values() for step in offline.record(H100, *case)}
+    ran = [name for part in parts for name in re.findall(r"^ran (\w+)", part.stdout, re.MULTILINE)]
+    complaints = [part.stdout[-4000:] for part in parts if part.returncode]
+    complaints += [f"{name} did not run" for name in wanted - set(ran)]
+    if not re.search(rf"^=+ .*{FAULTS[tool].__name__}", planted.stdout, re.MULTILINE):
+        complaints.append(f"the planted fault was missed:\n{planted.stdout[-2000:]}")
+    verdict = "FAILED" if complaints else "clean"
+    print(f"{tool}: {verdict}; {len(ran)} builds of {len(set(ran))} kernels", *complaints, sep="\n")
+    return not complaints
+
+
+def main():
+    if not (shutil.which("compute-sanitizer") and torch.cuda.is_available()):
+        raise SystemExit("This needs a GPU, and the CUDA toolkit's compute-sanitizer on the PATH.")
+    with ThreadPoolExecutor(min(os.cpu_count() + 2, 18)) as threads:
+        runs = {tool: [threads.submit(under, tool, job) for job in (tool, *range(PARTS))] for tool in FAULTS}
+        verdicts = [judge(tool, *(future.result() for future in futures)) for tool, futures in runs.items()]
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        main()
+    elif sys.argv[1] in FAULTS:
+        plant(sys.argv[1])
+        torch.cuda.synchronize()
+    else:
+        run_part(int(sys.argv[1]))

@@ -1,0 +1,91 @@
+"""Random calls of every op against its reference: 2,210 on a GPU, and a few small ones in the interpreter."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from guarded import Guards
+from kda_support import assert_close
+from random_calls import NAMES, random_call
+from support import ON_GPU, REFERENCE, Ops, arrays, assert_same, map_arrays, tensors
+
+from pallas_kernels import bridge
+from pallas_kernels.op import OPS
+
+pytestmark = pytest.mark.usefixtures("kernels")
+SHAPES, DRAWS, SCALE = (10, 13, 1) if ON_GPU else (1, 2, 1 / 64)
+MAY_HAVE_SURPLUS = "top_k", "best_candidates", "keep_tails", "merge_best_blocks"
+
+
+def reference(name, arguments):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return getattr(REFERENCE, name)(**arguments)
+
+
+def assert_agree(name, arguments, got, want):
+    """Exactly, but for the ops that take exponentials."""
+    if arguments.get("score") == "lse":
+        np.testing.assert_allclose(got, want, rtol=2e-6, atol=2e-6)
+    elif name == "kda_commit":
+        assert_close(got, want, arguments["state"])
+    elif name.startswith("kda"):
+        assert_close(got[0], want[0])
+        assert_close(got[1], want[1], arguments[OPS[name].updates])
+    else:
+        assert_same(got, want)
+
+
+def with_surplus(x):
+    padding = [(0, 0)] * (x.ndim - 2) + [(0, 2), (0, 3)]
+    return np.pad(x, padding, constant_values=-1 if x.dtype == np.int32 else -np.inf)
+
+
+@pytest.mark.parametrize("shape", range(SHAPES))
+@pytest.mark.parametrize("name", NAMES)
+def test_an_op_equals_its_reference_and_writes_nothing_else(name, shape):
+    for seed in range(DRAWS):
+        arguments, guards = random_call(name, shape, seed, SCALE), Guards()
+        want = reference(name, arguments)
+        if shape % 5 == 4:
+            assert_agree(name, arguments, getattr(Ops("jax"), name)(**arguments), want)
+        if shape % 3 == 2 and (name in MAY_HAVE_SURPLUS or name.startswith("select")):
+            want = map_arrays(with_surplus, want)
+            arguments["out"] = map_arrays(lambda x: np.full_like(x, 85), want)
+        assert_agree(name, arguments, arrays(guards.call(name, guards.place(arguments, shape))), want)
+        guards.assert_nothing_else_changed()
+
+
+@pytest.mark.parametrize("stray", ["results", "inputs"])
+def test_the_guards_notice_one_stray_byte(stray):
+    guards = Guards()
+    guards.call("keep_tails", guards.place(random_call("keep_tails", 0, 0, SCALE), 0))
+    guards.rooms[-1 if stray == "results" else 0][guards.margin - 1] = 0
+    with pytest.raises(AssertionError):
+        guards.assert_nothing_else_changed()
+
+
+def as_bytes(tree):
+    return [x.reshape(-1).view(torch.uint8) for x in jax.tree.leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_ten_thousand_replays_follow_their_inputs_in_flat_memory(name):
+    function, variants, answers = getattr(bridge, name), [], []
+    for seed in range(16):
+        arguments = random_call(name, 1, seed)
+        variants.append(as_bytes(tensors(arguments)))
+        got = function(**(captured := tensors(arguments)))
+        assert_agree(name, arguments, arrays(got), reference(name, arguments))
+        answers.append(torch.cat(as_bytes(got)))
+    inputs, expected, wrong = as_bytes(captured), answers[0].clone(), torch.tensor(0, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
+        wrong += (torch.cat(as_bytes(function(**captured))) != expected).any()
+    memory = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    for i in np.random.default_rng(0).integers(0, len(variants), 10_000):
+        torch._foreach_copy_([*inputs, expected], [*variants[i], answers[i]])
+        graph.replay()
+    assert wrong.item() == 0 and (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == memory
+    expected.bitwise_not_()
+    graph.replay()
+    assert wrong.item() == 1
