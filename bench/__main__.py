@@ -15,7 +15,7 @@ from bench import cases, chart, peers, ranks, report, runner, startup
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--only", metavar="REGEX", default="", help="the cases to run; --list shows their names")
-    parser.add_argument("--update", action="store_true", help="with --only, revise the saved results of a whole run")
+    parser.add_argument("--update", action="store_true", help="with --only, revise saved results of the same source")
     parser.add_argument("--list", action="store_true", help="name the cases and stop")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 14), help="processes that compile")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path(__file__).with_name("results"), help="folder")
@@ -55,9 +55,11 @@ def main() -> None:
     else:
         results = _measure(selected, arguments.jobs, console)
         stem = report.short_name(results)
-        if arguments.update and (saved := arguments.out / f"{stem}.json").exists():
-            results = report.merged(json.loads(saved.read_text()), results, cases.all_cases())
-        elif arguments.only:  # A part must not replace a whole run.
+        saved = arguments.out / f"{stem}.json"
+        earlier = json.loads(saved.read_text()) if arguments.update and saved.exists() else None
+        if earlier and earlier["machine"].get("source") == results["machine"]["source"]:
+            results = report.merged(earlier, results, cases.all_cases())
+        elif arguments.only:  # A part must not replace a whole run, nor join one of other code.
             stem += "-part"
     arguments.out.mkdir(parents=True, exist_ok=True)
     path = arguments.out / f"{stem}.json"

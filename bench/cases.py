@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from bench import blocks, indexer, inputs, kda, prefill, writer
+from bench import blocks, growth, indexer, inputs, kda, prefill, writer
 from bench.task import Case
 
 GROUPS: dict[str, Callable[..., Case]] = {
@@ -26,8 +26,10 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "kda ring": kda.ring,
     "kda commit": kda.commit,
     "kda decode": kda.decode,
+    "growth": growth.kernels,
+    "growth in XLA": growth.dequantize,
 }
-TIMED_IN_JAX = "step", "fp4", "prefill within 256 MiB", "top-k", "top-k, other rows"
+TIMED_IN_JAX = "step", "fp4", "prefill within 256 MiB", "top-k", "top-k, other rows", "growth in XLA"
 
 type Key = tuple[str, dict[str, Any]]
 """A group, and the arguments of its function."""
@@ -75,4 +77,7 @@ def all_cases() -> list[Key]:
         cases += grid("kda snapshots, other shapes", state=states, heads=[heads], tokens=[tokens], batch=[batch])
     cases += grid("kda ring", state=states, tokens=[8], batch=batches)
     cases += grid("kda commit", scratch=("snapshots", "ring"), state=states, batch=(8, 128))
-    return cases + grid("kda decode", state=states, batch=batches)
+    cases += grid("kda decode", state=states, batch=batches)
+    sizes = list(growth.SIZES)
+    cases += grid("growth", op=growth.WITH_CONTEXT, size=sizes) + grid("growth", op=growth.WITHOUT, size=sizes[:2])
+    return cases + grid("growth in XLA", op=["dequantize_fp4"], size=sizes[:2])

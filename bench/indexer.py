@@ -57,12 +57,12 @@ def step(requests: int, context: int, capacity: int) -> Case:
     return functools.partial(inputs.step, requests, context, capacity), {"step": task}
 
 
-def fp4(heads: int, rows: int, requests: int, context: int) -> Case:
+def fp4(heads: int, rows: int, requests: int, context: int, capacity: int = inputs.CAPACITY) -> Case:
     rows_each, listed = rows // requests, min(context, 8 * CANDIDATES)
     hint: dict[str, Any] = dict(rows_per_request=rows_each)
 
     def make() -> SimpleNamespace:
-        x = SimpleNamespace(layer=inputs.layer(heads, [context] * requests, rows_each))
+        x = SimpleNamespace(layer=inputs.layer(heads, [context] * requests, rows_each, capacity=capacity))
         x.blocks = inputs.random_blocks(rows, context)
         if peers.available():
             positions = (8 * x.blocks[:, : listed // 8, None] + torch.arange(8, device="cuda")).flatten(1)

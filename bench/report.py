@@ -6,13 +6,13 @@ import statistics
 from typing import Any
 
 type Record = dict[str, Any]
-"""`group`, `params`, `task`, `floor_us`, `us` by contender, and the `host_us` of our call outside a graph.
+"""`group`, `params`, `task`, `floor_us`, `us` by contender, and the `host_us` of our torch call outside a graph.
 
 Some have our `tflops`, and our `scratch_mib` by framework.
 """
 
 type Results = dict[str, Any]
-"""`machine` and `records`."""
+"""`records`, and `machine`: the GPU, the date, the digest of our source, and versions."""
 
 
 def short_name(results: Results) -> str:
@@ -44,26 +44,24 @@ def as_json(results: Results) -> str:
     return f'{{"machine": {json.dumps(results["machine"])},\n"records": [\n{records}\n]}}\n'
 
 
-def _extras(record: Record) -> dict[str, Any]:
-    scratch = {f"scratch MiB, {name}": size for name, size in record.get("scratch_mib", {}).items()}
-    return ({"our TFLOP/s": record["tflops"]} if "tflops" in record else {}) | scratch
+def _extras(record: Record, section: list[Record]) -> dict[str, Any]:
+    extras = {f"scratch MiB, {name}": size for name, size in record.get("scratch_mib", {}).items()}
+    if record["task"] == "growth":
+        usual = next(x for x in section if x["params"]["op"] == record["params"]["op"])
+        work, time = record["floor_us"] / usual["floor_us"], record["us"]["ours"] / usual["us"]["ours"]
+        return {"work": f"{work:.1f}x", "time": f"{time:.1f}x"} | extras
+    return ({"our TFLOP/s": record["tflops"]} if "tflops" in record else {}) | extras
 
 
 def _table(records: list[Record]) -> list[str]:
     names = sorted({name for record in records for name in record["us"]}, key=lambda x: (not x.startswith("ours"), x))
-    rows = [[*records[0]["params"], "floor", *names, *_extras(records[0]), "speed-up"]]
+    has_peers = any(map(best_peer, records))
+    rows = [[*records[0]["params"], "floor", *names, *_extras(records[0], records), *["speed-up"] * has_peers]]
     for record in records:
         times = [f"{record['us'][name]:.1f}" if name in record["us"] else "" for name in names]
         ratio = f"{gain:.2f}x" if (gain := speedup(record)) else ""
-        rows.append(
-            [
-                *map(str, record["params"].values()),
-                f"{record['floor_us']:.1f}",
-                *times,
-                *map(str, _extras(record).values()),
-                ratio,
-            ]
-        )
+        cells = [*record["params"].values(), f"{record['floor_us']:.1f}", *times, *_extras(record, records).values()]
+        rows.append([*map(str, cells), *[ratio] * has_peers])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * (width - 1) + ":" for width in widths])
     lines = ["| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in rows]

@@ -21,6 +21,7 @@ from bench.report import Record
 from bench.task import Call, Task
 from pallas_kernels import bridge
 from pallas_kernels.bridge.runtime import describe_device
+from pallas_kernels.gpu import cache
 
 STAGES = "Compiling and checking", "Timing"
 
@@ -32,7 +33,8 @@ def obstacle() -> str | None:
 def machine() -> dict[str, str]:
     packages = ["jax", "torch", *["triton", "sglang"] * peers.available()]
     versions = {name: importlib.metadata.version(name) for name in packages}
-    return {"gpu": torch.cuda.get_device_name(), "date": str(datetime.date.today()), **versions}
+    run = {"gpu": torch.cuda.get_device_name(), "date": str(datetime.date.today()), "source": cache.source_digest()}
+    return run | versions
 
 
 @functools.cache
@@ -86,13 +88,14 @@ def _measure(group: str, params: str) -> list[Record]:
         floor = round(task.floor_us, 2)
         times = {name: round(us, 2) for name, us in times.items()}
         records.append(dict(group=group, params=json.loads(params), task=task_name, floor_us=floor, us=times))
-        records[-1]["host_us"] = round(
-            timing.time_on_host(task.graphed["ours"], input_sets[0], 20 if floor < 500 else 3)
-        )
+        scratch = {}
+        if ours := task.graphed.get("ours"):
+            records[-1]["host_us"] = round(timing.time_on_host(ours, input_sets[0], 20 if floor < 500 else 3))
+            scratch["torch"] = timing.scratch_in_torch(ours, input_sets[0])
         if task.weighed:
-            scratch = {"torch": timing.scratch_in_torch(task.graphed["ours"], input_sets[0])}
-            scratch["jax"] = timing.scratch_in_jax(chains["ours, jax.jit"], arrays)
-            records[-1]["scratch_mib"] = {name: round(size / 2**20, 1) for name, size in scratch.items()}
+            if task.jitted:
+                scratch["jax"] = timing.scratch_in_jax(chains[next(iter(task.jitted))], arrays)
+            records[-1]["scratch_mib"] = {name: round(size / 2**20, 2) for name, size in scratch.items()}
         if task.flops:
             records[-1]["tflops"] = round(task.flops / times["ours"] / 1e6)
     del input_sets

@@ -96,7 +96,7 @@ class Plan:
         loading.load(self.kernels)
         launches = []
         for step, key in zip(self.steps, self.kernels, strict=True):
-            handles = [x.handle for x in step.inputs + step.outputs]
+            handles = [x.handle for x in step.inputs + step.outputs] + [0]  # A spare makes even one a tuple.
             sizes, pack = struct.pack(f"{len(step.sizes)}Q", *step.sizes), struct.Struct(f"{len(handles)}Q").pack
             launches.append((loading.entries[key], sizes, pack, operator.itemgetter(*handles)))
         return launches  # type: ignore[return-value]

@@ -15,9 +15,9 @@ class Config:
     heads: int
     tiles: int
     """Tiles of 64 keys in a chunk: 1, 2 or 4."""
-    stages: int
-    """Chunks in shared memory; all but one are in flight."""
     blocks: int
+    row_cost: int = 2
+    """About how many chunks a block could score in the time that it takes to start on a row."""
     prefetch: bool = False
     rows: int = 1
     """Rows that share a decoded tile."""
@@ -31,7 +31,7 @@ class Config:
 
     @property
     def stream_words(self) -> int:
-        return self.stages * stream.stage_words(self.tiles)
+        return 2 * stream.stage_words(self.tiles)
 
     @property
     def shared_words(self) -> dict[str, int]:
@@ -44,25 +44,27 @@ def for_rows(launcher: Launcher, heads: int, table: Table, rows: int, columns: i
     device = launcher.device
 
     def resident(tiles: int) -> int:
-        return device.resident_blocks(sum(Config(heads, tiles, 2, 0).shared_words.values()))
+        return device.resident_blocks(sum(Config(heads, tiles, 0).shared_words.values()))
 
     # Unless launches overlap, starting the last two blocks of each multiprocessor costs a small job more than it gains.
     each = 4 if launcher.overlaps or rows * columns > 2**18 else 2
     most_tiles = 4 if resident(4) >= 3 else 2
     if device.capability != (9, 0):  # Registers allow no more blocks than this, here and below.
         each, most_tiles = min(each, 3 if heads <= 32 else 2), 2
-    elif heads > 32 and not stream.has_runs(table):
+    elif heads > 48:
         each, most_tiles = min(each, 3), 2
+    elif heads > 32 and not stream.has_runs(table):
+        most_tiles = 2
     blocks = min(each, resident(most_tiles)) * device.multiprocessors
     tiles = 1 if rows * columns <= 64 * blocks else 2 if rows * columns <= 512 * blocks else most_tiles
-    return Config(heads, tiles, 2, blocks, prefetch=launcher.overlaps and rows <= 8)
+    return Config(heads, tiles, blocks, prefetch=launcher.overlaps and rows <= 8)
 
 
 def for_groups(device: Device, heads: int, rows: int) -> Config:
     """A block of three warpgroups holds them to 168 registers, which are enough only with `wgmma`."""
     warpgroups, most = (3, 4) if device.capability == (9, 0) else (2, 2)
     batch, tiles = groups.even_size(rows, min(128 // heads, most)), 2 if device.shared_bytes > 2**17 else 1
-    return Config(heads, tiles, 2, device.multiprocessors, rows=rows, batch=batch, warpgroups=warpgroups)
+    return Config(heads, tiles, device.multiprocessors, row_cost=1, rows=rows, batch=batch, warpgroups=warpgroups)
 
 
 def most_rows(device: Device, heads: int, table: Table) -> int:

@@ -79,9 +79,7 @@ def _score_chunks(
         for out, pairs in zip(writers, zip(*results, strict=True), strict=True):
             out.write(column, pairs, visible & ((1 << lanes.clamp(out.columns - column, 0, 4)) - 1))
 
-    keys.pipeline(
-        first, cursor, block.shared.keys + warpgroup * config.stream_words, config.stages, stage_queries, score
-    )
+    keys.pipeline(first, cursor, block.shared.keys + warpgroup * config.stream_words, stage_queries, score)
 
 
 def fp4_score_groups(
@@ -127,6 +125,7 @@ def fp4_score_groups(
     def chunks(length: Value) -> Value:
         return lanes.divide_up(length, 64 * config.tiles)
 
-    schedule.for_each_stretch(lane, block.index, config.blocks, groups.count(context.rows), longest, chunks, work, 1)
+    count = groups.count(context.rows)
+    schedule.for_each_stretch(lane, block.index, config.blocks, count, longest, chunks, work, config.row_cost)
     if fill:
         output.fill_unseen(block, config, context, scores)

@@ -47,7 +47,7 @@ def _score_chunks(
         out.write(keys.column(chunk) + 2 * my_tile, [packed.round_to_pair(*mine)], visible >> 2 * my_tile)
 
     stage_query = lambda: decode.stage_query(query, thread, block.shared.query)  # noqa: E731
-    keys.pipeline(first, cursor, block.shared.keys, config.stages, stage_query, score)
+    keys.pipeline(first, cursor, block.shared.keys, stage_query, score)
 
 
 def _prefetch(block: Block, config: Config, pool: stream.Pool, context: Context, q: Global, weights: Global) -> None:
@@ -72,7 +72,7 @@ def _share_out(thread: Value, index: Value, config: Config, context: Context, wo
     def chunks(length: Value) -> Value:
         return lanes.divide_up(context.columns(length), 64 * config.tiles)
 
-    schedule.for_each_stretch(thread, index, config.blocks, context.rows, context.length, chunks, work, 2)
+    schedule.for_each_stretch(thread, index, config.blocks, context.rows, context.length, chunks, work, config.row_cost)
 
 
 def fp4_score(

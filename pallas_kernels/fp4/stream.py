@@ -86,32 +86,29 @@ class KeyStream:
         first: Value,
         cursor: Cursor,
         stages: Shared,
-        count: int,
         prepare: Callable[[], None],
         consume: Callable[[Value, Shared, Value], None],
     ) -> None:
-        """Calls `consume(chunk, its stage, visibility bits)` for each chunk, through `count` stages.
+        """Calls `consume(chunk, its stage, visibility bits)` for each chunk, through two stages.
 
-        `prepare` runs between two block barriers, while the first chunks are on their way.
+        `prepare` runs between two block barriers, while the first chunk is on its way.
         """
-        words, ahead, visible = stage_words(self.tiles), count - 1, []
+        words = stage_words(self.tiles)
         lanes.sync_block()  # Every warp has finished with the previous stretch.
-        for i in range(ahead):
-            cursor, bits = self.copy(first + i, cursor, stages + i * words)
-            visible.append(bits)
+        cursor, visible = self.copy(first, cursor, stages)
         prepare()
         lanes.sync_block()
 
         def step(chunk: Value, state: tuple[Any, ...]) -> tuple[Any, ...]:
             cursor, visible, current, free = state
             lanes.sync_warp()  # The free stage's scales have been read.
-            cursor, bits = self.copy(chunk + ahead, cursor, stages + free)
-            memory.await_copies(ahead)
+            cursor, following = self.copy(chunk + 1, cursor, stages + free)
+            memory.await_copies(1)
             lanes.sync_warp()  # The scales that other lanes copied have arrived.
-            consume(chunk, stages + current, visible[0])
-            return cursor, [*visible[1:], bits], lanes.pick(current == ahead * words, 0, current + words), current
+            consume(chunk, stages + current, visible)
+            return cursor, following, free, current
 
-        lanes.repeat(first, self.stop, 1, step, (cursor, visible, lanes.i32(0), lanes.i32(ahead * words)))
+        lanes.repeat(first, self.stop, 1, step, (cursor, visible, lanes.i32(0), lanes.i32(words)))
 
     def copy(self, chunk: Value, cursor: Cursor, stage: Shared) -> tuple[Cursor, Value]:
         """Starts a chunk's copies as one group. Returns the next cursor, and a bit for each visible key of the quad."""

@@ -20,7 +20,7 @@ from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.kda.config import DIM, Config
+from pallas_kernels.kda.config import DIM
 from pallas_kernels.kda.recurrence import BETA, DECAY, TOKEN_WORDS, K, Q, V
 
 _PITCH = DIM + 16
@@ -56,42 +56,32 @@ def _take_back(block: Block, token: Value) -> None:
         block.shared.queries.store(token * _PITCH + half * (DIM // 2) + 2 * lane, *pairs)
 
 
-def write_outputs(block: Block, config: Config, tokens: int, state: Global, live: Value) -> None:
-    """Fills the block's outputs, for a whole head, once the tokens are staged. Holds two block barriers."""
-    warp, warps = lanes.warp_index(block.thread), config.threads // 32
-    quad, quarter = block.thread >> 2 & 7, block.thread & 3
-    rows = [first + 16 * warp + quad for first in range(0, DIM, 16 * warps)]
+def _add(outputs: Shared, sums: tuple[Value, Value]) -> None:
+    top, bottom = (Floats(outputs.load(0) + outputs.load(8)) + Floats(list(sums))).words
+    outputs.store(0, top)
+    outputs.store(8, bottom)
 
-    def fetch(row: Value) -> list[list[Value]]:
-        """A lane has eight of every 32 columns, here and of `w`."""
-        return [
-            [word for i in range(0, DIM, 32) for word in state[row + half].words(8 * quarter + i, 8, where=live)]
-            for half in (0, 8)
-        ]
 
-    def multiply(row: Value, fetched: list[list[Value]]) -> None:
-        if state.dtype == np.float32:
-            left = [[*low, *high, *high] for high, low in (_halves(Floats(words)) for words in fetched)]
-        else:
-            left = [words * 2 for words in fetched]
-        for first in range(0, tokens, 8):
-            w = block.shared.queries + lanes.least(first + quad, tokens - 1) * _PITCH + 4 * quarter
-            high, low = ([x for i in range(0, 64, 16) for x in w.load(half + i, 4, afresh=True)] for half in (0, 64))
-            right = [*high, *low, *high][-len(left[0]) :]
-            top, bottom = left
-            for i, sums in enumerate(zip(*tensor_core.dot(top, bottom, right, np.dtype(jnp.bfloat16)), strict=True)):
-                token = first + 2 * quarter + i
-                pl.when(token < tokens)(functools.partial(add, block.shared.outputs + token * DIM + row, sums))
-
-    def add(outputs: Shared, sums: tuple[Value, Value]) -> None:
-        top, bottom = (Floats(outputs.load(0) + outputs.load(8)) + Floats(list(sums))).words
-        outputs.store(0, top)
-        outputs.store(8, bottom)
-
-    fetched = fetch(rows[0])
+def write_outputs(block: Block, tokens: int, state: Global, live: Value) -> None:
+    """Eight warps fill the block's outputs, for a whole head. A lane has eight of every 32 columns."""
+    warp, quad, quarter = lanes.warp_index(block.thread), block.thread >> 2 & 7, block.thread & 3
+    row = 16 * warp + quad
+    rows = [
+        [word for i in range(0, DIM, 32) for word in state[row + half].words(8 * quarter + i, 8, where=live)]
+        for half in (0, 8)
+    ]
     lanes.sync_block()  # The tokens are staged.
-    for token in (warp, 2 * warps - 1 - warp)[: -(-tokens // warps)]:  # An early token goes with a late one.
+    for token in (warp, 15 - warp)[: -(-tokens // 8)]:  # An early token goes with a late one.
         pl.when(token < tokens)(functools.partial(_take_back, block, token))
     lanes.sync_block()  # Every `w` is there.
-    for i, row in enumerate(rows):
-        multiply(row, fetch(row) if i else fetched)
+    if state.dtype == np.float32:
+        top, bottom = ([*low, *high, *high] for high, low in (_halves(Floats(words)) for words in rows))
+    else:
+        top, bottom = (words * 2 for words in rows)
+    for first in range(0, tokens, 8):
+        w = block.shared.queries + lanes.least(first + quad, tokens - 1) * _PITCH + 4 * quarter
+        high, low = ([x for i in range(0, 64, 16) for x in w.load(half + i, 4, afresh=True)] for half in (0, 64))
+        products = tensor_core.dot(top, bottom, [*high, *low, *high][-len(top) :], np.dtype(jnp.bfloat16))
+        for i, sums in enumerate(zip(*products, strict=True)):
+            token = first + 2 * quarter + i
+            pl.when(token < tokens)(functools.partial(_add, block.shared.outputs + token * DIM + row, sums))

@@ -34,9 +34,8 @@ def for_step(device: Device, heads: int, tokens: int, kind: Kind, overlaps: bool
     """For `heads` in all, over the requests. Few are split along V, to reach every multiprocessor."""
     load = heads / device.multiprocessors
     threads = 128 if tokens <= 8 else 256  # A warpgroup has registers to prepare eight tokens.
-    if kind == "chunked":  # A block has a whole head.
-        threads = 256 if load <= 1 else threads
-        chosen = Config(threads, DIM * ROW_LANES // threads, late=True, chunked=True)
+    if kind == "chunked":  # A block has a whole head, and each warp one tile of it.
+        chosen = Config(256, 4, late=True, chunked=True)
     elif parts_meet and device.widest_cluster == 1:
         chosen = Config(256, 4, late=kind != "decode")
     elif load <= 1 / 4:

@@ -113,7 +113,7 @@ def kda_step(
             preparer.write_windows(lambda token: spare.conv[row.index][token], row.exists)
         preparer.stage(ring, Entry.of(ring.k, indices[2], slot.exists) if ring else row)
         if config.chunked:
-            chunk.write_outputs(block, config, inputs.tokens, matrix, slot.exists)
+            chunk.write_outputs(block, inputs.tokens, matrix, slot.exists)
         else:
             fetched = fetched or share.fetch(mine, slot.exists)
             lanes.sync_block()  # The tokens are staged.

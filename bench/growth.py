@@ -1,0 +1,97 @@
+"""Every op at a usual size, and with ten times the rows or the context. Most are other cases, less their peers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import pallas_kernels as pk
+from bench import blocks, indexer, inputs, kda, prefill, writer
+from bench.task import Case, Task
+from pallas_kernels import bridge
+
+SIZES = {"usual": (1, 1), "10x rows": (10, 1), "10x context": (1, 10)}
+_CONTEXT = 131072
+
+
+def _against_xla(function: Any, least_bytes: int, make: Callable[[], Any], **options: Any) -> Case:
+    def check(x: Any, _: str, got: Any) -> bool:
+        want = function(*x, **options, implementation="xla")
+        return all(map(torch.equal, got, want)) if isinstance(got, tuple) else torch.equal(got, want)
+
+    return make, {"": Task(least_bytes, {"ours": lambda x: function(*x, **options)}, check)}
+
+
+def _vectors(count: int) -> torch.Tensor:
+    return torch.randn(count, 128, dtype=torch.bfloat16, device="cuda")
+
+
+def _quantize(count: int) -> Case:
+    return _against_xla(bridge.quantize_fp4, 324 * count, lambda: [_vectors(count)])
+
+
+def _best_candidates(rows: int, length: int) -> Case:
+    def make() -> Any:
+        return inputs.scores(rows, length, "normal"), torch.full((rows,), length, device="cuda")
+
+    return _against_xla(bridge.best_candidates, 4 * rows * (length + inputs.CANDIDATES), make)
+
+
+def _keep_tails(requests: int) -> Case:
+    def make() -> Any:
+        starts = torch.arange(requests + 1, device="cuda")
+        lists = torch.randint(_CONTEXT, (1024 * requests, inputs.CANDIDATES), dtype=torch.int32, device="cuda")
+        return lists, 1024 * starts, 512 * starts
+
+    return _against_xla(bridge.keep_tails, 8 * 512 * requests * inputs.CANDIDATES, make, rows=512 * requests)
+
+
+def _fp4(task: str) -> Callable[[int, int], Case]:
+    def case(rows: int, context: int) -> Case:
+        make, tasks = indexer.fp4(32, 8 * rows, 8 * rows, _CONTEXT * context, capacity=_CONTEXT * context)
+        return make, {task: tasks[task]}
+
+    return case
+
+
+WITH_CONTEXT: dict[str, Callable[[int, int], Case]] = {
+    "top_k": lambda rows, context: indexer.top_k(512, 32 * rows, _CONTEXT * context, "normal"),
+    "best_candidates": lambda rows, context: _best_candidates(32 * rows, _CONTEXT * context),
+    "fp4_scores": _fp4("scores"),
+    "select_dense": _fp4("dense layer"),
+    "select_and_publish": _fp4("source layer"),
+    "select_from_candidates": _fp4("consumer layer"),
+    "select_dense, prefill": lambda rows, context: prefill.budgeted(4096 * rows, 4 * rows, 16384 * context),
+    "select_blocks": lambda rows, context: blocks.select("bf16", 4, _CONTEXT * context, 4 * rows),
+    "its three steps": lambda rows, context: blocks.one_rank("bf16", _CONTEXT * context, 8, 4 * rows),
+}
+WITHOUT: dict[str, Callable[[int], Case]] = {
+    "keep_tails": lambda rows: _keep_tails(4 * rows),
+    "quantize_fp4": lambda rows: _quantize(65536 * rows),
+    "store_fp4_keys": lambda rows: writer.store(1, 8192 * rows),
+    "prepare_fp4_queries": lambda rows: writer.queries(4096 * rows),
+    "kda_verify": lambda rows: kda.snapshots("bfloat16", 4, 32 * rows),
+    "kda_commit": lambda rows: kda.commit("ring", "bfloat16", 32 * rows),
+    "kda_decode": lambda rows: kda.decode("bfloat16", 32 * rows),
+}
+
+
+def kernels(op: str, size: str) -> Case:
+    rows, context = SIZES[size]
+    make, tasks = WITH_CONTEXT[op](rows, context) if op in WITH_CONTEXT else WITHOUT[op](rows)
+    (task,) = tasks.values()
+    return make, {"growth": dataclasses.replace(task, graphed={"ours": task.graphed["ours"]}, jitted={}, weighed=True)}
+
+
+def dequantize(op: str, size: str) -> Case:
+    """It is plain XLA, so it is timed under `jax.jit`."""
+    count = 65536 * SIZES[size][0]
+
+    def check(codes: Any, _: str, got: torch.Tensor) -> bool:
+        grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device="cuda")
+        values = torch.cat([grid, -grid])[torch.stack([codes[0] & 15, codes[0] >> 4], -1).int()].view(-1, 4, 32)
+        return torch.equal(got.float().view_as(values), values * (codes[1].int() << 23).view(torch.float32)[..., None])
+
+    task = Task(324 * count, {}, check, {"ours": lambda codes: pk.dequantize_fp4(*codes)}, weighed=True)
+    return lambda: bridge.quantize_fp4(_vectors(count)), {"growth": task}
