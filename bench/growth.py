@@ -42,9 +42,9 @@ def _keep_tails(requests: int) -> Case:
     def make() -> Any:
         starts = torch.arange(requests + 1, device="cuda")
         lists = torch.randint(_CONTEXT, (1024 * requests, inputs.CANDIDATES), dtype=torch.int32, device="cuda")
-        return lists, 1024 * starts, 512 * starts
+        return lists, 1024 * starts, 128 * starts
 
-    return _against_xla(bridge.keep_tails, 8 * 512 * requests * inputs.CANDIDATES, make, rows=512 * requests)
+    return _against_xla(bridge.keep_tails, 8 * 128 * requests * inputs.CANDIDATES, make, rows=128 * requests)
 
 
 def _fp4(task: str) -> Callable[[int, int], Case]:

@@ -58,6 +58,15 @@ def test_long_prefill_rows_go_by_their_maxima(torch_ops):
     assert_same(layers(torch_ops, x, rows_per_request=17, **options), layers(REFERENCE, x, **options))
 
 
+def test_a_key_that_only_later_rows_see_does_not_win_its_block_a_place(torch_ops):
+    x, _ = ragged([17], [4216], 4224, heads=8, pages=66)
+    keys = np.zeros((4224, 128), np.float32)
+    keys[100], keys[4202] = 1, 2
+    x.table.pages[0], x.q[:], x.weights[:] = range(66), 1, 1
+    x.cache = REFERENCE.store_fp4_keys(x.cache, keys, np.arange(4224))
+    assert_same(torch_ops.select_dense(*x, k=1, rows_per_request=17).positions, ints(*[[100]] * 3, *[[4202]] * 14))
+
+
 def test_rows_past_the_last_request_and_surplus_outputs(torch_ops):
     x, row_starts = ragged([20, 1, 1, 1], [300, 1, 64, 200])
     out = torch.full((40, 40), 85, dtype=torch.int32, device=DEVICE)

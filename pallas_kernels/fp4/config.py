@@ -64,7 +64,7 @@ def for_groups(device: Device, heads: int, rows: int) -> Config:
     """A block of three warpgroups holds them to 168 registers, which are enough only with `wgmma`."""
     warpgroups, most = (3, 4) if device.capability == (9, 0) else (2, 2)
     batch, tiles = groups.even_size(rows, min(128 // heads, most)), 2 if device.shared_bytes > 2**17 else 1
-    return Config(heads, tiles, device.multiprocessors, row_cost=1, rows=rows, batch=batch, warpgroups=warpgroups)
+    return Config(heads, tiles, device.multiprocessors, row_cost=3, rows=rows, batch=batch, warpgroups=warpgroups)
 
 
 def most_rows(device: Device, heads: int, table: Table) -> int:
