@@ -69,10 +69,22 @@ def _best(scores: jax.Array, eligible: jax.Array, k: int) -> jax.Array:
 
 
 def select_blocks(
-    q: jax.Array, keys: jax.Array, table: Table, lengths: jax.Array, *, k: int = 16, **options: Any
-) -> Any:
-    """`options` are those of `block_scores`."""
-    scores = block_scores(q, keys, table, lengths, **options)
+    q: jax.Array,
+    keys: jax.Array,
+    table: Table,
+    lengths: jax.Array,
+    *,
+    k: int = 16,
+    block_size: int = 128,
+    init_blocks: int = 0,
+    local_blocks: int = 1,
+    score: str = "max",
+    scale: float | None = None,
+    rows_per_request: int = 1,
+    layer: Any = None,
+) -> jax.Array:
+    rule: dict[str, Any] = dict(init_blocks=init_blocks, local_blocks=local_blocks, score=score, scale=scale)
+    scores = block_scores(q, keys, table, lengths, block_size=block_size, layer=layer, **rule)
     return _best(scores, scores > -jnp.inf, k)
 
 

@@ -227,9 +227,6 @@ def test_the_reference_takes_the_same_arguments(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (pk, reference))
     for_ranks = ["axis_name", "replicas", "split", "expected_length"] * ("axis_name" in ours)
     expected = [x for x in ours.values() if x.name not in ("implementation", *for_ranks)]
-    if "options" in theirs:
-        theirs = {**inspect.signature(reference.block_scores).parameters, **theirs}
-        theirs = {x.name: theirs[x.name] for x in expected}
     assert [(x.name, x.default) for x in theirs.values()] == [(x.name, x.default) for x in expected]
 
 

@@ -52,6 +52,12 @@ def test_a_compiled_call_is_one_graph_and_equals_the_eager_one(name):
     assert_same(*([x for x in jax.tree.leaves(given) if torch.is_tensor(x)] for given in (traced, eager)))
 
 
+def test_the_options_for_ranks_may_be_passed_as_none():
+    given = tensors(CALLS["select_blocks"])
+    compiled = torch.compile(lambda x: bridge.select_blocks(**x, group=None), fullgraph=True, backend="aot_eager")
+    assert_same(compiled(given), bridge.select_blocks(**given))
+
+
 def test_one_graph_serves_every_shape_and_fills_an_output():
     graphs = []
 

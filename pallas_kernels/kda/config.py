@@ -1,4 +1,4 @@
-"""How a head's state is divided among threads and blocks. Measured on an H100; no choice changes a result's bits."""
+"""How a head's state is divided among threads and blocks. Measured on an H100; only `chunked` changes any bit."""
 
 import dataclasses
 from typing import Literal
