@@ -12,10 +12,11 @@ if "PALLAS_KERNELS_CACHE_DIR" not in os.environ:  # Workers inherit it, and so s
 import hypothesis
 import pytest
 import torch
-from support import ON_GPU, SMALL_GPU, Ops
+from support import ON_GPU, SMALL_GPU, SMALL_TILE, Ops
 
 from pallas_kernels import bridge, dispatch
 from pallas_kernels.gpu.devices import EXAMPLES
+from pallas_kernels.indexer import tiling
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -53,11 +54,12 @@ def pytest_runtest_teardown():
 
 
 @pytest.fixture
-def kernels(request):
+def kernels(request, monkeypatch):
     """Makes `implementation="pallas"` work on this host. A test may name an architecture as its parameter."""
     device = EXAMPLES.get(getattr(request, "param", request.config.getoption("--arch")))
     if not ON_GPU:
         device = dataclasses.replace(device or SMALL_GPU, multiprocessors=SMALL_GPU.multiprocessors)
+        monkeypatch.setattr(tiling, "MOST_ROWS", SMALL_TILE)
     with dispatch.targeting(device, interpreted=not ON_GPU) if device else contextlib.nullcontext():
         yield
 

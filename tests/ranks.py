@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from blocks_support import awkward_problem, by_sorting, dealt
 from prefill_support import layers, ragged
-from support import REFERENCE, SMALL_GPU, assert_same, tensors
+from support import REFERENCE, SMALL_GPU, SMALL_TILE, assert_same, tensors
 from torch import distributed
 
 import pallas_kernels as pk
 from pallas_kernels import bridge, dispatch
+from pallas_kernels.indexer import tiling
 
 
 def blocks_under_shard_map():
@@ -94,6 +95,7 @@ def rows_under_gloo(rank, world):
 
 
 def run(rank, world, folder, way, *families):
+    tiling.MOST_ROWS = SMALL_TILE
     if way != "shard_map":
         distributed.init_process_group(way, init_method=f"file://{folder}/store", rank=rank, world_size=world)
     with contextlib.nullcontext() if way == "nccl" else dispatch.targeting(SMALL_GPU, interpreted=True):

@@ -3,6 +3,7 @@
 Each tool must first catch a fault planted for it. Every buffer is an allocation of its own, rounded up to 16 bytes.
 """
 
+import itertools
 import os
 import re
 import shutil
@@ -10,20 +11,22 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import blocks_support
+import kda_support
 import numpy as np
 import offline
 import torch
 from guarded import Guards
 from jax.experimental import pallas as pl
 from random_calls import NAMES, random_call
-from support import ROOT, problem, random_scores
+from support import ROOT, ints, problem, random_scores
 
 from pallas_kernels.bridge import dispatch, loading
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.devices import H100
 from pallas_kernels.op import Op, no_results
 
-SHAPES, PARTS = 6, 5
+SHAPES, PARTS = 4, 5
 
 
 def read_past_the_end(block, x):
@@ -56,16 +59,24 @@ def plant(tool):
 
 
 def calls():
-    """Random ones, and the forms that only the longest rows take."""
-    yield from ((name, lambda name=name, i=i: random_call(name, i, 0), i) for i in range(SHAPES) for name in NAMES)
-    yield "top_k", lambda: dict(scores=random_scores(0, 2, 2**21, np.float32), k=512), 0
-    yield "select_and_publish", lambda: vars(problem([2**19 + 9, 70], 2**20, damage=0.1)), 0
+    """Random ones, kept small as racecheck is slow, and the forms that only long rows or large batches take."""
+    for seed, name in itertools.product(range(SHAPES), NAMES):
+        yield name, random_call(name, seed, 0, 1 / 8)
+    for width in (2**20, 2**21):
+        yield "top_k", dict(scores=random_scores(0, 2, width, np.float32), k=512)
+    yield "select_and_publish", vars(problem([40000] + [70] * 7, 2**18, heads=8, damage=0.1))
+    yield "best_candidates", dict(scores=random_scores(0, 1, 2**18, np.float32), lengths=ints(2**18))
+    yield "local_best_blocks", dict(scores=random_scores(0, 1, 16384, np.float32)[None])
+    yield "select_blocks", vars(blocks_support.problem([5000], 16384, heads=1)) | {"block_size": 1}
+    for chunked in (False, True):
+        x = kda_support.problem([2, 0] + [-1] * 31, 9, heads=3, ring=True, norm=True, pool=33)
+        yield "kda_verify", x.arguments() | {"chunked": chunked}
 
 
 def run_part(part):
-    for name, make, layout_seed in list(calls())[part::PARTS]:
+    for layout_seed, (name, arguments) in list(enumerate(calls()))[part::PARTS]:
         guards = Guards(margin=0, device="cuda")
-        guards.call(name, guards.place(make(), layout_seed))
+        guards.call(name, guards.place(arguments, layout_seed))
         torch.cuda.synchronize()
     for kernel, _ in loading.entries:
         print("ran", kernel.body.__name__)
@@ -87,7 +98,7 @@ def judge(tool, planted, *parts):
     if not re.search(rf"^=+ .*{FAULTS[tool].__name__}", planted.stdout, re.MULTILINE):
         complaints.append(f"the planted fault was missed:\n{planted.stdout[-2000:]}")
     verdict = "FAILED" if complaints else "clean"
-    print(f"{tool}: {verdict}; {len(ran)} builds of {len(set(ran))} kernels", *complaints, sep="\n")
+    print(f"{tool}: {verdict}; {len(ran)} builds of {len(set(ran))} kernels", *complaints, sep="\n", flush=True)
     return not complaints
 
 

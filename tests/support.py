@@ -19,6 +19,8 @@ ROOT = pathlib.Path(__file__).parent.parent
 ON_GPU = pk.default_implementation()[0] == "pallas"
 DEVICE = "cuda" if ON_GPU else "cpu"
 SMALL_GPU = Device("a small Hopper", (9, 0), 16)
+SMALL_TILE = 64
+"""Rows, for the interpreter, in which a tile's idle blocks are slow."""
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 _AS_BITS = {torch.bfloat16: BF16, torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2}
 INT_MAX = 2**31 - 1

@@ -145,9 +145,10 @@ def test_keep_tails(counts):
 
 
 @pytest.fixture
-def plans(monkeypatch):
+def plans(kernels, monkeypatch):
     """The plans of calls that are recorded for an H100 and not run."""
     made = []
+    monkeypatch.undo()  # The small tiles of `kernels`.
     for name in ("_plans", "_latest"):
         monkeypatch.setattr(bridge_dispatch, name, {})
     monkeypatch.setattr(direct.Plan, "_interpret", lambda plan, _: made.append(plan))
