@@ -62,7 +62,7 @@ def calls():
     """Random ones, kept small as racecheck is slow, and the forms that only long rows or large batches take."""
     for seed, name in itertools.product(range(SHAPES), NAMES):
         yield name, random_call(name, seed, 0, 1 / 8)
-    for width in (2**20, 2**21):
+    for width in (10**6, 2**21):
         yield "top_k", dict(scores=random_scores(0, 2, width, np.float32), k=512)
     yield "select_and_publish", vars(problem([40000] + [70] * 7, 2**18, heads=8, damage=0.1))
     yield "best_candidates", dict(scores=random_scores(0, 1, 2**18, np.float32), lengths=ints(2**18))
