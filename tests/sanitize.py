@@ -3,12 +3,15 @@
 Each tool must first catch a fault planted for it. Every buffer is an allocation of its own, rounded up to 16 bytes.
 """
 
+import contextlib
 import itertools
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import blocks_support
@@ -26,7 +29,7 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.devices import H100
 from pallas_kernels.op import Op, no_results
 
-SHAPES, PARTS = 4, 5
+SHAPES, PARTS, PATIENCE_SECONDS = 4, 6, 300
 
 
 def read_past_the_end(block, x):
@@ -74,6 +77,7 @@ def calls():
 
 
 def run_part(part):
+    loading._MOST_THREADS = 1  # The tool has crashed while two threads were loading kernels.
     for layout_seed, (name, arguments) in list(enumerate(calls()))[part::PARTS]:
         guards = Guards(margin=0, device="cuda")
         guards.call(name, guards.place(arguments, layout_seed))
@@ -87,7 +91,17 @@ def under(tool, job):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command = "compute-sanitizer", *options, sys.executable, __file__, str(job)
-    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    with tempfile.TemporaryFile("w+") as log:  # If the tool crashed, its orphan would hold a pipe open for ever.
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(PATIENCE_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        ending = f"\nThe tool crashed or hung, in part {job}." if process.wait() < 0 else ""
+        return subprocess.CompletedProcess(command, process.returncode, log.read() + ending)
 
 
 def judge(tool, planted, *parts):
@@ -105,7 +119,7 @@ def judge(tool, planted, *parts):
 def main():
     if not (shutil.which("compute-sanitizer") and torch.cuda.is_available()):
         raise SystemExit("This needs a GPU, and the CUDA toolkit's compute-sanitizer on the PATH.")
-    with ThreadPoolExecutor(min(os.cpu_count() + 2, 18)) as threads:
+    with ThreadPoolExecutor(min(os.cpu_count() + 5, 21)) as threads:
         runs = {tool: [threads.submit(under, tool, job) for job in (tool, *range(PARTS))] for tool in FAULTS}
         verdicts = [judge(tool, *(future.result() for future in futures)) for tool, futures in runs.items()]
     sys.exit(not all(verdicts))
