@@ -77,7 +77,7 @@ def calls():
 
 
 def run_part(part):
-    loading._MOST_THREADS = 1  # The tool has crashed while two threads were loading kernels.
+    loading._MOST_THREADS = 1  # Loading from several threads at once is suspected of crashing the tool.
     for layout_seed, (name, arguments) in list(enumerate(calls()))[part::PARTS]:
         guards = Guards(margin=0, device="cuda")
         guards.call(name, guards.place(arguments, layout_seed))
