@@ -4,16 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import torch
 
 import pallas_kernels as pk
+from pallas_kernels.gpu.pytree import pytree
 
 PAGE, CAPACITY, K, CANDIDATES = 64, 262144, 512, 2048
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Layer:
     """One indexer layer's inputs. Both tables describe the same slots."""
 

@@ -88,11 +88,10 @@ def _measure(group: str, params: str) -> list[Record]:
         floor = round(task.floor_us, 2)
         times = {name: round(us, 2) for name, us in times.items()}
         records.append(dict(group=group, params=json.loads(params), task=task_name, floor_us=floor, us=times))
-        scratch = {}
         if ours := task.graphed.get("ours"):
             records[-1]["host_us"] = round(timing.time_on_host(ours, input_sets[0], 20 if floor < 500 else 3))
-            scratch["torch"] = timing.scratch_in_torch(ours, input_sets[0])
         if task.weighed:
+            scratch = {"torch": timing.scratch_in_torch(ours, input_sets[0])} if ours else {}
             if task.jitted:
                 scratch["jax"] = timing.scratch_in_jax(chains[next(iter(task.jitted))], arrays)
             records[-1]["scratch_mib"] = {name: round(size / 2**20, 2) for name, size in scratch.items()}

@@ -36,6 +36,11 @@ class Problem:
     def verify(self, ops, **options):
         return ops.kda_verify(**self.arguments() | options)
 
+    def requests(self, rows):
+        """The problem of some requests, over the same pools."""
+        own = {name: vars(self)[name] for name in ("qkv", "gate", "beta", "slots", "options")}
+        return self.replace(**map_arrays(lambda x: x[rows], own, type(self.qkv)))
+
     def token(self, t):
         """The problem of one token."""
         qkv, gate, beta, options = cut_tokens((self.qkv, self.gate, self.beta, self.options), slice(t, t + 1))

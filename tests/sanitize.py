@@ -22,7 +22,7 @@ import torch
 from guarded import Guards
 from jax.experimental import pallas as pl
 from random_calls import NAMES, random_call
-from support import ROOT, ints, problem, random_scores
+from support import CHILD_PATH, ints, problem, random_scores
 
 from pallas_kernels.bridge import dispatch, loading
 from pallas_kernels.gpu import lanes
@@ -88,8 +88,7 @@ def run_part(part):
 
 def under(tool, job):
     options = "--tool", tool, "--error-exitcode", "86", "--kernel-name", "kns=mosaic_gpu_kernel", "--print-limit", "9"
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | CHILD_PATH | {"JAX_PLATFORMS": "cpu", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = "compute-sanitizer", *options, sys.executable, __file__, str(job)
     with tempfile.TemporaryFile("w+") as log:  # If the tool crashed, its orphan would hold a pipe open for ever.
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)

@@ -16,6 +16,7 @@ from pallas_kernels import bridge
 from pallas_kernels.gpu.devices import Device
 
 ROOT = pathlib.Path(__file__).parent.parent
+CHILD_PATH = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.getenv("PYTHONPATH")]))}
 ON_GPU = pk.default_implementation()[0] == "pallas"
 DEVICE = "cuda" if ON_GPU else "cpu"
 SMALL_GPU = Device("a small Hopper", (9, 0), 16)
@@ -192,9 +193,8 @@ def few_bit_rope(seed, tokens, ratio=1):
 def run_python(*arguments, **environment):
     """Runs a fresh interpreter, with no memory settings unless given, and returns what it printed."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("XLA_PYTHON_CLIENT")}
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
     result = subprocess.run(
-        [sys.executable, *arguments], env=inherited | {"PYTHONPATH": path} | environment, capture_output=True, text=True
+        [sys.executable, *arguments], env=inherited | CHILD_PATH | environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout + result.stderr

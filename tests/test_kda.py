@@ -78,8 +78,7 @@ def test_the_chunked_form_keeps_the_bound_and_the_ring_in_any_batch(torch_ops, v
     assert_same(ring, want)
     assert_near_float64(x, 0, out[0], np.zeros((0, *x.state.recurrent.shape[1:]), BF16))
     assert 0 < (out != sequential).mean() < 0.005 and not out[1].any()
-    first = map_arrays(lambda a: a[:1], {name: vars(x)[name] for name in ("qkv", "gate", "beta", "slots", "options")})
-    assert_same(x.replace(**first).verify(torch_ops, chunked=True)[0], out[:1])
+    assert_same(x.requests(slice(1)).verify(torch_ops, chunked=True)[0], out[:1])
 
 
 def test_the_bound_notices_one_missing_rounding(torch_ops):
@@ -159,8 +158,7 @@ def test_each_request_is_as_when_alone_however_the_work_is_split(torch_ops, dtyp
     whole = problem(list(range(most))[::-1], 5, heads=heads, dtype=dtype, ring=ring, norm=True, pool=most)
 
     def first_request(count):
-        keep = lambda tree: map_arrays(lambda a: a[:count], tree)  # noqa: E731
-        x = whole.replace(**keep({name: vars(whole)[name] for name in ("qkv", "gate", "beta", "slots", "options")}))
+        x = whole.requests(slice(count))
         out, scratch = x.verify(torch_ops)
         committed = torch_ops.kda_commit(x.state, scratch, x.slots, np.full(count, 2, np.int32))
         token, decoded = x.token(0).decode(torch_ops)

@@ -142,8 +142,7 @@ def test_many_waves_of_blocks_leave_the_committed_history_alone():
     out = x.verify(bridge)[0]
     assert_same(x.state, before.state)
     for i in range(200):
-        alone = x.replace(**{name: vars(x)[name][i : i + 1] for name in ("qkv", "gate", "beta", "slots")})
-        assert torch.equal(alone.verify(bridge)[0][0], out[i])
+        assert torch.equal(x.requests(slice(i, i + 1)).verify(bridge)[0][0], out[i])
 
 
 @pytest.mark.gpu
