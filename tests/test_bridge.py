@@ -272,11 +272,13 @@ scores = torch.randn(2, 100, device="cuda")
 bridge.top_k(scores, 3)
 print("started:", unstable.backends_have_started())
 bridge.top_k(scores, 3, implementation="xla")
+import jax
+print("small pool:", jax.devices()[0].memory_stats()["pool_bytes"] < 2**28)
 size = torch.cuda.mem_get_info()[1] * 8 // 10
 print("allocated:", len(torch.empty(size, dtype=torch.uint8, device="cuda")) == size)
 """
     output = run_python("-c", script)
-    assert "started: False" in output and "allocated: True" in output
+    assert "started: False" in output and "small pool: True" in output and "allocated: True" in output
 
 
 @pytest.mark.gpu
