@@ -79,8 +79,8 @@ def call(op: Op, bind: Binder, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         plan = _plan(op, bind(args, kwargs), tensors)
     if plan is None or not plan.fits(tensors, addresses):
         whole_key = key, arguments.layouts(tensors)
-        if (plan := _plans.get(whole_key) or _plan(op, bind(args, kwargs), tensors)) is None:
-            return fallback.call(op, **bind(args, kwargs))
+        if (plan := _plans.get(whole_key) or _plan(op, given := bind(args, kwargs), tensors)) is None:
+            return fallback.call(op, **given)
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
             _latest.clear()
