@@ -4,9 +4,10 @@ import re
 
 import jax
 import pytest
-from offline import CASES, EACH_KERNEL, record
+from offline import CASES, EACH_KERNEL, blocks, layer, record
 from support import ON_GPU, ROOT, run_python
 
+import pallas_kernels as pk
 from pallas_kernels import dispatch
 from pallas_kernels.gpu import unstable
 from pallas_kernels.gpu.devices import EXAMPLES, H100
@@ -19,6 +20,15 @@ RUNS |= dict.fromkeys(["sm80", "sm100", "sm120"], EACH_KERNEL)
 def test_the_short_list_has_every_kernel_and_all_fit_the_device(device):
     bodies = {name: {step.kernel.body for step in record(device, *case)} for name, case in CASES.items()}
     assert set().union(*map(bodies.get, EACH_KERNEL)) == set().union(*bodies.values())
+
+
+@pytest.mark.parametrize("architecture", ["sm90", "sm100", "sm120"])
+def test_a_multiprocessor_has_room_for_its_part_of_a_scorer_and_no_more(architecture):
+    device = EXAMPLES[architecture]
+    cases = [(pk.fp4_scores, *layer(rows, heads, capacity=4096)) for rows in (1, 500) for heads in range(8, 65, 8)]
+    for case in *cases, CASES["verify"], CASES["blocks_of_drafts"], blocks("bfloat16", 100, 1):
+        kernel = record(device, *case)[0].kernel
+        assert device.resident_blocks(sum(dict(kernel.shared).values())) * device.multiprocessors == kernel.grid
 
 
 @pytest.mark.skipif(ON_GPU, reason="the stub driver stands in for a GPU")

@@ -37,6 +37,12 @@ def test_matches_the_reference(ops, layout, lengths, seed, damage):
     assert_same(ops.fp4_scores(*x, candidates=blocks), REFERENCE.fp4_scores(*x, candidates=blocks))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[2:], ids=str)
+def test_a_wide_table_is_scored_in_the_longest_chunks(ops, layout):
+    x = problem([0, 255, 257, 1300, 700], 40000, damage=0.1, **layout)
+    assert_same(ops.fp4_scores(*x), REFERENCE.fp4_scores(*x))
+
+
 @pytest.mark.parametrize("name", ["r1_h32", "r1_h64", "r2_h32", "r2_h64"])
 def test_golden(ops, name):
     data = golden(f"fp4_paged_{name}")

@@ -22,8 +22,10 @@ class Config:
     prefetch: int
     """Chunks that a warp asks L2 for while the previous kernel runs."""
 
-    def shared_words(self, itemsize: int) -> dict[str, int]:
-        return {"keys": WARPS * self.stages * stream.stage_words(itemsize)}
+    def shared_words(self, launcher: Launcher, itemsize: int) -> dict[str, int]:
+        """A few plain rows wait only for memory, and gain more from an early start than from even placement."""
+        words = {"keys": WARPS * self.stages * stream.stage_words(itemsize)}
+        return words if self.prefetch and not self.drafts else launcher.spreading(self.blocks, words)
 
 
 def choose(launcher: Launcher, heads: int, group_rows: int, groups: int, world: int, itemsize: int) -> Config:

@@ -134,5 +134,5 @@ class Inputs:
             writes=[scores],
             grid=chosen.blocks,
             threads=config.THREADS,
-            shared=chosen.shared_words(size),
+            shared=chosen.shared_words(launcher, size),
         )

@@ -46,17 +46,18 @@ def for_rows(launcher: Launcher, heads: int, table: Table, rows: int, columns: i
     def resident(tiles: int) -> int:
         return device.resident_blocks(sum(Config(heads, tiles, 0).shared_words.values()))
 
-    # Unless launches overlap, starting the last two blocks of each multiprocessor costs a small job more than it gains.
-    each = 4 if launcher.overlaps or rows * columns > 2**18 else 2
-    most_tiles = 4 if resident(4) >= 3 else 2
-    if device.capability != (9, 0):  # Registers allow no more blocks than this, here and below.
-        each, most_tiles = min(each, 3 if heads <= 32 else 2), 2
-    elif heads > 48:
-        each, most_tiles = min(each, 3), 2
-    elif heads > 32 and not stream.has_runs(table):
-        most_tiles = 2
+    work = rows * columns
+    small = work <= 2048 * device.multiprocessors
+    # Unless launches overlap, a small job is mostly start-up, which fewer blocks and shorter chunks reduce.
+    each, most_tiles = (2, 1) if small and not launcher.overlaps else (4, 2 if small or resident(4) < 3 else 4)
+    if device.capability != (9, 0):  # Registers allow no more than this, here and below.
+        each, most_tiles = min(each, 3 if heads <= 32 else 2), min(most_tiles, 2)
+    if heads > 48:  # Longer chunks would gain a twentieth on long rows, and lose a quarter on short ones.
+        each, most_tiles = min(each, 3), min(most_tiles, 2)
+    if heads > 32 and not stream.has_runs(table):
+        most_tiles = min(most_tiles, 2)
     blocks = min(each, resident(most_tiles)) * device.multiprocessors
-    tiles = 1 if rows * columns <= 64 * blocks else 2 if rows * columns <= 512 * blocks else most_tiles
+    tiles = 1 if work <= 64 * blocks else most_tiles
     return Config(heads, tiles, blocks, prefetch=launcher.overlaps and rows <= 8)
 
 

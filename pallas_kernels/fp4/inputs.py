@@ -144,5 +144,5 @@ class Inputs:
             updates=[x for x in (scores, maxima) if x],
             grid=chosen.blocks,
             threads=chosen.threads,
-            shared=chosen.shared_words,
+            shared=launcher.spreading(chosen.blocks, chosen.shared_words),
         )

@@ -37,6 +37,10 @@ class Device:
         """How many blocks of this much shared memory fit a multiprocessor."""
         return (self.shared_bytes + _RESERVED_BYTES) // (-(-shared_words // 256) * 1024 + _RESERVED_BYTES)
 
+    def words_to_admit_only(self, blocks: int) -> int:
+        """The least shared memory, in whole KiB, at which no more than this many blocks fit a multiprocessor."""
+        return (self.shared_bytes + _RESERVED_BYTES) // (blocks + 1) // 1024 * 256
+
 
 A100 = Device("NVIDIA A100", (8, 0), 108, 163 * 1024)
 H100 = Device("NVIDIA H100", (9, 0), 132)

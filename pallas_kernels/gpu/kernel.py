@@ -210,6 +210,15 @@ class Launcher(abc.ABC):
         """A grid of at least `n`, which depends on `n` only loosely if sizes are passed."""
         return bucket(n) if self.passes_sizes else n
 
+    def spreading(self, blocks: int, shared: dict[str, int]) -> dict[str, int]:
+        """`shared`, padded so that every multiprocessor gets an equal part of a grid of `blocks`.
+
+        Blocks that start while their predecessor runs otherwise crowd wherever it has finished first.
+        """
+        lacking = self.device.words_to_admit_only(blocks // self.device.multiprocessors) - sum(shared.values())
+        # By its name the padding comes first, where it cannot hide an access past the end from a checker.
+        return shared | {"_padding": lacking} if self.overlaps and lacking > 0 else shared
+
     def launch(
         self,
         body: Callable[..., None],
