@@ -17,13 +17,13 @@ test: uv
 sanitize: uv
 	$(DEVELOP) python tests/sanitize.py
 
-# What needs more downloads: SGLang's source, the newest JAX, and installing the package as a user would.
+# What needs more downloads: SGLang's source, the newest JAX that has a CUDA plugin, and installing the package.
 NEWEST := .tools/newest-jax
 compat: uv
 	$(UV) pip install --quiet --python 3.12 --no-deps --target .tools/sglang sglang==1.0.1
 	SGLANG_SOURCE=.tools/sglang PALLAS_KERNELS_UV=$(UV) $(DEVELOP) python -m pytest -n 2 \
 		tests/test_sglang_source.py tests/test_install.py
-	$(UV) pip install --quiet --python 3.12 --no-config --upgrade --target $(NEWEST) jax jax-cuda13-plugin jax-cuda13-pjrt
+	$(UV) pip install --quiet --python 3.12 --no-config --upgrade --target $(NEWEST) 'jax[cuda13-local]'
 	PYTHONPATH=$(NEWEST) $(DEVELOP) python -c 'import jax; print("JAX", jax.__version__)'
 	PYTHONPATH=$(NEWEST) $(DEVELOP) python -m pytest -n 2 tests/test_compile.py tests/test_architectures.py \
 		tests/test_loading.py -k '(spills and sm90 and not more) or nothing_but or sm100 and not spills or tensors_device'

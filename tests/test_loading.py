@@ -3,6 +3,7 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import offline
 import pytest
 import torch
@@ -11,7 +12,7 @@ from support import ON_GPU, REFERENCE, ROOT, Ops, assert_same, ints, problem, ru
 
 from pallas_kernels import bridge
 from pallas_kernels.bridge import loading
-from pallas_kernels.gpu import cache
+from pallas_kernels.gpu import cache, unstable
 from pallas_kernels.gpu.devices import EXAMPLES
 
 
@@ -32,6 +33,29 @@ def test_calls_follow_the_tensors_device_and_a_second_process_lowers_nothing(fol
     for lowered in (1, 0):
         output = run_python(ROOT / "tests" / "two_devices.py", JAX_PLATFORMS="cpu")
         assert f"{launches}lowered {lowered}, loaded 2" in output
+
+
+@pytest.mark.parametrize(
+    "version, plugin, obstacle",
+    [
+        ("0.11.2", "0.11.2", ""),
+        ("0.12.1", "0.12.1", ""),
+        ("0.11.2", "0.12.1", "JAX's CUDA plugin is version 0.12.1, and JAX is 0.11.2"),
+        ("0.99.0", "0.99.0", "the launch signature of JAX 0.99.0 is unknown"),
+    ],
+)
+def test_direct_launch_needs_a_known_jax_and_its_own_plugin(tmp_path, monkeypatch, version, plugin, obstacle):
+    (record := tmp_path / f"jax_cuda13_pjrt-{plugin}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: jax-cuda13-pjrt\nVersion: {plugin}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(unstable, "_plugin", lambda: tmp_path / "jax_plugins" / "xla_cuda13" / "xla_cuda_plugin.so")
+    monkeypatch.setattr(jax, "__version__", version)
+    monkeypatch.setattr(jax, "__version_info__", tuple(map(int, version.split("."))))
+    assert (unstable.direct_launch_obstacle() or "").partition(" (")[0] == obstacle
+
+
+def test_the_locked_jax_can_launch_directly():
+    assert unstable.direct_launch_obstacle() is None
 
 
 def test_a_description_tells_kernels_apart_and_holds_no_address():

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import importlib.metadata
 import importlib.util
 import pathlib
 import types
@@ -86,12 +87,21 @@ def _plugin() -> pathlib.Path | None:
     return None
 
 
+@functools.cache
+def _plugin_version(plugin: pathlib.Path) -> str:
+    """A plugin that no installer recorded is taken to be JAX's own."""
+    name = f"jax-{plugin.parent.name.removeprefix('xla_')}-pjrt"
+    return next((found.version for found in importlib.metadata.distributions(name=name)), jax.__version__)
+
+
 def direct_launch_obstacle() -> str | None:
     """Why kernels cannot be launched outside XLA with this installation, or None if they can."""
-    if _plugin() is None:
+    if (plugin := _plugin()) is None:
         return "JAX's CUDA plugin is not installed (install the cuda13 or cuda12 extra)"
     if jax.__version_info__ not in ((0, 11, 2), (0, 12, 1)):
         return f"the launch signature of JAX {jax.__version__} is unknown (0.11.2 and 0.12.1 are known)"
+    if (version := _plugin_version(plugin)) != jax.__version__:  # The launch signature is the plugin's.
+        return f"JAX's CUDA plugin is version {version}, and JAX is {jax.__version__}"
     return None
 
 
