@@ -12,6 +12,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import blocks_support
@@ -29,7 +31,8 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.devices import H100
 from pallas_kernels.op import Op, no_results
 
-SHAPES, PARTS, PATIENCE_SECONDS = 4, 6, 300
+SHAPES, PARTS, ATTEMPTS, PATIENCE_SECONDS = 4, 6, 3, 300
+stopping = threading.Event()
 
 
 def read_past_the_end(block, x):
@@ -77,7 +80,6 @@ def calls():
 
 
 def run_part(part):
-    loading._MOST_THREADS = 1  # Loading from several threads at once is suspected of crashing the tool.
     for layout_seed, (name, arguments) in list(enumerate(calls()))[part::PARTS]:
         guards = Guards(margin=0, device="cuda")
         guards.call(name, guards.place(arguments, layout_seed))
@@ -86,21 +88,35 @@ def run_part(part):
         print("ran", kernel.body.__name__)
 
 
-def under(tool, job):
+def attempt(tool, job):
     options = "--tool", tool, "--error-exitcode", "86", "--kernel-name", "kns=mosaic_gpu_kernel", "--print-limit", "9"
+    # By default the tool gives up on a process whose imports take ten seconds, and has ports for only ten at once.
+    options += "--target-processes", "application-only", "--launch-timeout", "0", "--max-connections", "64"
     environment = os.environ | CHILD_PATH | {"JAX_PLATFORMS": "cpu", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = "compute-sanitizer", *options, sys.executable, __file__, str(job)
     with tempfile.TemporaryFile("w+") as log:  # If the tool crashed, its orphan would hold a pipe open for ever.
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(PATIENCE_SECONDS)
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while process.poll() is None and time.monotonic() < deadline and not stopping.is_set():
+                time.sleep(0.1)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         log.seek(0)
         ending = f"\nThe tool crashed or hung, in part {job}." if process.wait() < 0 else ""
         return subprocess.CompletedProcess(command, process.returncode, log.read() + ending)
+
+
+def under(tool, job):
+    """The tool sometimes dies on calls that it otherwise passes. It gets another attempt if it had found nothing."""
+    for _ in range(ATTEMPTS):
+        run = attempt(tool, job)
+        found = re.search(r"^=+ (?!COMPUTE-SANITIZER$)", run.stdout, re.MULTILINE)
+        if run.returncode >= 0 or run.returncode == -signal.SIGKILL or found:
+            break
+        print(f"{tool} itself died of {signal.Signals(-run.returncode).name} in part {job}", flush=True)
+    return run
 
 
 def judge(tool, planted, *parts):
@@ -118,9 +134,13 @@ def judge(tool, planted, *parts):
 def main():
     if not (shutil.which("compute-sanitizer") and torch.cuda.is_available()):
         raise SystemExit("This needs a GPU, and the CUDA toolkit's compute-sanitizer on the PATH.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ThreadPoolExecutor(min(os.cpu_count() + 5, 21)) as threads:
-        runs = {tool: [threads.submit(under, tool, job) for job in (tool, *range(PARTS))] for tool in FAULTS}
-        verdicts = [judge(tool, *(future.result() for future in futures)) for tool, futures in runs.items()]
+        try:
+            runs = {tool: [threads.submit(under, tool, job) for job in (tool, *range(PARTS))] for tool in FAULTS}
+            verdicts = [judge(tool, *(future.result() for future in futures)) for tool, futures in runs.items()]
+        finally:
+            stopping.set()  # The tools have process groups of their own, which an interrupt does not reach.
     sys.exit(not all(verdicts))
 
 
