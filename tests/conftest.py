@@ -6,6 +6,7 @@ import os
 import tempfile
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers fill the cores; BLAS threads would spin against them.
 if "PALLAS_KERNELS_CACHE_DIR" not in os.environ:  # Workers inherit it, and so share what they compile.
     os.environ["PALLAS_KERNELS_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 
