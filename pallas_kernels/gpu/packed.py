@@ -1,5 +1,6 @@
 """Floats as the words that hold them: one float32, or a "pair" of 16-bit ones with the first in the low half."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -13,11 +14,17 @@ NEGATIVE_INFINITY = {"float32": 0xFF800000, "bfloat16": 0xFF80FF80, "float16": 0
 """As a word of each type."""
 
 
-def unpack_pair(pair: Any) -> np.ndarray:
-    """For twins: a BF16 pair as float64 `[..., 2]`. Subnormals are built by hand, as XLA's threads flush them."""
-    bits = np.ascontiguousarray(pair)[..., None].view(np.int16)
+@functools.cache
+def _bfloat16_values() -> np.ndarray:
+    """The float64 of every bit pattern. Subnormals are built by hand, as XLA's threads flush them."""
+    bits = np.arange(2**16, dtype=np.uint16).view(np.int16)
     subnormal = np.copysign((bits & 0x7F) * 2.0**-133, bits)
     return np.where(bits & 0x7F80, bits.view(ml_dtypes.bfloat16).astype(np.float64), subnormal)
+
+
+def unpack_pair(pair: Any) -> np.ndarray:
+    """For twins: a BF16 pair as float64 `[..., 2]`."""
+    return _bfloat16_values().take(np.ascontiguousarray(pair)[..., None].view(np.uint16))
 
 
 def pack_pair(values: np.ndarray) -> np.ndarray:

@@ -17,6 +17,13 @@ def junk(shape: Any) -> np.ndarray:
     return np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32)
 
 
+def _by_another(log: np.ndarray, at: np.ndarray, stamp: np.ndarray, member: np.ndarray) -> np.ndarray:
+    """Which of the words another member has touched since the last barrier."""
+    when, who = log
+    recent = when.take(at) == stamp
+    return recent & (who.take(at) != member) if recent.any() else recent
+
+
 class _Scope:
     """Orders the members (threads, warps or blocks) of each group (warp, block or cluster) at its barriers."""
 
@@ -30,12 +37,12 @@ class _Scope:
 
     def access(self, log: np.ndarray, conflicts: list[np.ndarray], thread: np.ndarray, at: np.ndarray) -> bool:
         """Notes accesses in `log`, and says whether another member's unordered one is in any of `conflicts`."""
-        stamp, member = self.stamps[thread // self.group], thread // self.member
+        stamp, member = self.stamps.take(thread // self.group), (thread // self.member).astype(np.int32)
         when, who = log
-        shared = (when[at] == stamp) & (who[at] != member)
+        shared = _by_another(log, at, stamp, member)
         when[at], who[at] = stamp, member
-        who[at[shared | (who[at] != member)]] = _SEVERAL
-        return any(((when[at] == stamp) & (who[at] != member)).any() for when, who in conflicts)
+        who[at[shared | (who.take(at) != member)]] = _SEVERAL
+        return any(_by_another(other, at, stamp, member).any() for other in conflicts)
 
 
 class SharedMemory:

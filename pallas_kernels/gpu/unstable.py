@@ -15,6 +15,7 @@ import jax
 from jax._src import xla_bridge
 from jax._src.lib import xla_client
 from jax.experimental.mosaic.gpu import core as mosaic_core
+from jax.experimental.mosaic.gpu import fragmented_array
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
@@ -56,9 +57,17 @@ class _JaxWithTarget:
         return [target] if (target := _target.get()) else jax.local_devices(*args, **kwargs)
 
 
+def _remember_assembler_version() -> None:
+    """Mosaic asks for it, by starting `ptxas`, at every conversion of a bool."""
+    extension = getattr(getattr(fragmented_array, "mgpu_lib", None), "_mosaic_gpu_ext", None)
+    if extension and hasattr(extension, "_get_ptxas_isa_version"):
+        extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
+
+
 @functools.cache
 def _host_device() -> Any:
-    """Installs the two redirections, and returns a CPU device that belongs to no JAX back end."""
+    """Installs the redirections, and returns a CPU device that belongs to no JAX back end."""
+    _remember_assembler_version()
     infer = mosaic_utils._infer_arch
     mosaic_utils._infer_arch = lambda: target.capability if (target := _target.get()) else infer()
     mosaic_core.jax = _JaxWithTarget()  # type: ignore[assignment]
