@@ -4,7 +4,6 @@ import uuid
 
 import torch
 from jax.experimental import pallas as pl
-from support import DEVICE
 
 from pallas_kernels.bridge import dispatch
 from pallas_kernels.gpu import lanes
@@ -32,7 +31,7 @@ FAULTS = {
 }
 
 
-def run_kernel(body, device=DEVICE):
+def run_kernel(body, device):
     """Runs one block of 128 threads, with a word each in `x` and in shared memory, and returns `x`."""
 
     def launch(launcher, x, out):

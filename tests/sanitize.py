@@ -117,7 +117,7 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         main()
     elif sys.argv[1] in FAULTS:
-        run_kernel(FAULTS[sys.argv[1]])
+        run_kernel(FAULTS[sys.argv[1]], "cuda")
         torch.cuda.synchronize()
     else:
         run_part(int(sys.argv[1]))
