@@ -190,9 +190,11 @@ def few_bit_rope(seed, tokens, ratio=1):
     return pk.Rope(table, rng.choice(ints(*range(-2, 53), INT_MAX), tokens), ratio)
 
 
-def run_python(*arguments, **environment):
-    """Runs a fresh interpreter, with no memory settings unless given, and returns what it printed."""
+def run_python(*arguments, on_demand=True, **environment):
+    """Runs a fresh interpreter, and returns what it printed. Unless `on_demand`, JAX may reserve most of the GPU."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("XLA_PYTHON_CLIENT")}
+    if on_demand:
+        inherited["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     result = subprocess.run(
         [sys.executable, *arguments], env=inherited | CHILD_PATH | environment, capture_output=True, text=True
     )

@@ -277,7 +277,7 @@ print("small pool:", jax.devices()[0].memory_stats()["pool_bytes"] < 2**28)
 size = torch.cuda.mem_get_info()[1] * 8 // 10
 print("allocated:", len(torch.empty(size, dtype=torch.uint8, device="cuda")) == size)
 """
-    output = run_python("-c", script)
+    output = run_python("-c", script, on_demand=False)
     assert "started: False" in output and "small pool: True" in output and "allocated: True" in output
 
 
@@ -289,4 +289,5 @@ jax.numpy.zeros(1)
 from pallas_kernels import bridge
 bridge.top_k(torch.randn(2, 100, device="cuda"), 3)
 """
-    assert "set XLA_PYTHON_CLIENT_PREALLOCATE=false" in run_python("-c", script, XLA_PYTHON_CLIENT_MEM_FRACTION="0.02")
+    output = run_python("-c", script, on_demand=False, XLA_PYTHON_CLIENT_MEM_FRACTION="0.02")
+    assert "set XLA_PYTHON_CLIENT_PREALLOCATE=false" in output

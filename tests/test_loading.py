@@ -139,7 +139,7 @@ assert_same(*(ops.select_and_publish(**CALLS["select_and_publish"]) for ops in (
 print("lowered", len(lowered))
 """
     for lowered in (2, 0):
-        assert f"lowered {lowered}" in run_python("-c", script, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        assert f"lowered {lowered}" in run_python("-c", script)
 
 
 @pytest.mark.gpu
