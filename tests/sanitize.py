@@ -21,16 +21,47 @@ import kda_support
 import numpy as np
 import offline
 import torch
-from faults import FAULTS, run_kernel
 from guarded import Guards
+from jax.experimental import pallas as pl
 from random_calls import NAMES, random_call
 from support import CHILD_PATH, ints, problem, random_scores
 
-from pallas_kernels.bridge import loading
+from pallas_kernels.bridge import dispatch, loading
+from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.devices import H100
+from pallas_kernels.op import Op, no_results
 
 SHAPES, PARTS, ATTEMPTS, PATIENCE_SECONDS = 4, 6, 3, 300
 stopping = threading.Event()
+
+
+def read_past_the_end(block, x):
+    x.at(0).store(4, x.at(block.thread + 1).load(4))
+
+
+def exchange_without_a_barrier(block, x):
+    block.shared.words.store(block.thread, block.thread)
+    x.at(block.thread).store(4, block.shared.words.load(block.thread ^ 64))
+
+
+def split_a_warp_at_a_barrier(block, x):
+    pl.when(block.thread & 1 == 0)(lanes.sync_block)
+    x.at(block.thread).store(4, [block.thread])
+
+
+FAULTS = {
+    "memcheck": read_past_the_end,
+    "racecheck": exchange_without_a_barrier,
+    "synccheck": split_a_warp_at_a_barrier,
+}
+
+
+def plant(tool):
+    def launch(launcher, x, out):
+        launcher.launch(FAULTS[tool], dict(x=x), updates=[x], grid=1, threads=128, shared={"words": 128})
+
+    op = Op("fault", lambda **_: None, no_results, launch, print, updates="x")
+    dispatch.Frontend("pallas", False).call(op, x=torch.zeros(128, dtype=torch.int32, device="cuda"), out=None)
 
 
 def calls():
@@ -117,7 +148,7 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         main()
     elif sys.argv[1] in FAULTS:
-        run_kernel(FAULTS[sys.argv[1]], "cuda")
+        plant(sys.argv[1])
         torch.cuda.synchronize()
     else:
         run_part(int(sys.argv[1]))
