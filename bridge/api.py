@@ -27,8 +27,8 @@ select_from_candidates = define(
 )
 keep_tails = define(pk.keep_tails, tails.KEEP_TAILS)
 
-select_blocks = define(pk.select_blocks, blocks.SELECT_BLOCKS, steps=split.select_blocks)
-block_scores = define(pk.block_scores, blocks.BLOCK_SCORES)
+select_blocks = define(pk.select_blocks, blocks.SELECT_BLOCKS, steps=split.select_blocks, later=("row_starts",))
+block_scores = define(pk.block_scores, blocks.BLOCK_SCORES, later=("row_starts",))
 local_best_blocks = define(pk.local_best_blocks, blocks.LOCAL_BEST_BLOCKS)
 merge_best_blocks = define(pk.merge_best_blocks, blocks.MERGE_BEST_BLOCKS)
 

@@ -2,9 +2,11 @@
 
 A schema follows from the function's signature. A record becomes its class's name and its members, and an argument
 that may be a number or a tensor becomes two. The default overload returns new tensors, and `.out` fills given ones.
+Arguments that an op gains after its first release come last of all, as None by default, so that older calls still fit.
 """
 
 import dataclasses
+import functools
 import inspect
 import types
 import typing
@@ -54,7 +56,8 @@ class _Argument:
         if not self.records:
             return [x] if len(self.parts) == 1 else [None, x] if isinstance(x, torch.Tensor) else [x, None]
         members = [getattr(x, part[len(self.name) + 1 :], None) for part, _ in self.parts[1:]]
-        return [None if x is None else type(x).__name__, *members]
+        name = next((name for name, kind in self.records.items() if isinstance(x, kind)), type(x).__name__)
+        return [None if x is None else name, *members]
 
     def rebuild(self, flat: Iterator[Any]) -> Any:
         first, *rest = (next(flat) for _ in self.parts)
@@ -89,6 +92,8 @@ class CustomOp:
     arguments: tuple[_Argument, ...]
     results: int
     """The most tensors that it makes. Those that a call lacks are empty."""
+    later: tuple[str, ...]
+    """The optional tensors that it has gained."""
 
     def schema(self, into: bool) -> str:
         parts = [(part, kind, x.name == self.op.updates) for x in self.arguments for part, kind in x.parts]
@@ -96,32 +101,34 @@ class CustomOp:
         typed = [
             f"{kind.replace('Tensor', f'Tensor(a{i}!)') if written else kind} {part}"
             for i, (part, kind, written) in enumerate(parts)
-        ]
+        ] + [f"Tensor? {name}=None" for name in self.later]
         return f"({', '.join(typed)}) -> ({', '.join(['Tensor'] * self.results * (not into))})"
 
     def flatten(self, given: dict[str, Any]) -> list[Any]:
         flat = [part for x in self.arguments for part in x.flatten(given[x.name])]
         out = [] if given["out"] is None else _leaves(given["out"])
-        return flat + (out + [None] * (self.results - len(out)) if out else [])
+        return flat + (out + [None] * (self.results - len(out)) if out else []) + [given[name] for name in self.later]
 
-    def _rebuild(self, flat: tuple[Any, ...]) -> tuple[dict[str, Any], list[Any]]:
+    def _rebuild(self, into: bool, flat: tuple[Any, ...]) -> tuple[dict[str, Any], list[Any]]:
         remaining = iter(flat)
-        return {x.name: x.rebuild(remaining) for x in self.arguments}, list(remaining)
+        given = {x.name: x.rebuild(remaining) for x in self.arguments}
+        out = [next(remaining) for _ in range(self.results * into)]
+        return given | {name: next(remaining, None) for name in self.later}, out
 
     def _returned(self, tensors: list[torch.Tensor]) -> Any:
         tensors += [tensors[0].new_empty(0) for _ in range(self.results - len(tensors))]
         return tuple(tensors) if self.results > 1 else next(iter(tensors), None)
 
-    def run(self, *flat: Any) -> Any:
-        given, out = self._rebuild(flat)
+    def run(self, into: bool, *flat: Any) -> Any:
+        given, out = self._rebuild(into, flat)
         if out:
             self.function(**given, out=_arrange(self.op, given, out))
             return None
         results = jax.tree.leaves(self.function(**given))
         return self._returned(results[: self.results])
 
-    def fake(self, *flat: Any) -> Any:
-        given, out = self._rebuild(flat)
+    def fake(self, into: bool, *flat: Any) -> Any:
+        given, out = self._rebuild(into, flat)
         like, made = next(x for x in flat if isinstance(x, torch.Tensor)), []
 
         def empty(shape: tuple[int, ...], dtype: Any) -> None:
@@ -134,14 +141,17 @@ class CustomOp:
 REGISTRY: dict[str, CustomOp] = {}
 
 
-def register(op: Op, function: Callable[..., Any], parameters: Sequence[inspect.Parameter], results: int) -> None:
-    kept = tuple(_Argument.of(x) for x in parameters if x.name != "out")
-    custom = REGISTRY[op.name] = CustomOp(op, function, kept, results)
-    for name in [op.name] + [f"{op.name}.out"] * (len(kept) < len(parameters)):
-        _library.define(name + custom.schema(into=name != op.name))
+def register(
+    op: Op, function: Callable[..., Any], parameters: Sequence[inspect.Parameter], results: int, later: tuple[str, ...]
+) -> None:
+    kept = tuple(_Argument.of(x) for x in parameters if x.name not in ("out", *later))
+    custom = REGISTRY[op.name] = CustomOp(op, function, kept, results, later)
+    for into in [False] + [True] * any(x.name == "out" for x in parameters):
+        name = op.name + ".out" * into
+        _library.define(name + custom.schema(into))
         for backend in ("CPU", "CUDA"):
-            _library.impl(name, custom.run, backend)
-        torch.library.register_fake(f"pallas_kernels::{name}", custom.fake, lib=_library)
+            _library.impl(name, functools.partial(custom.run, into), backend)
+        torch.library.register_fake(f"pallas_kernels::{name}", functools.partial(custom.fake, into), lib=_library)
 
 
 def call(op: Op, given: dict[str, Any]) -> Any:

@@ -33,9 +33,9 @@ class Recorder(Launcher):
 
     passes_sizes = True
 
-    def __init__(self, device: Device, tensors: int) -> None:
+    def __init__(self, device: Device, tensors: int, is_coarse: bool = False) -> None:
         super().__init__(device)
-        self.tensors, self.overlaps = tensors, device.capability >= (9, 0)
+        self.tensors, self.overlaps, self.is_coarse = tensors, device.capability >= (9, 0), is_coarse
         self.allocated: list[Buffer] = []
         self.steps: list[Step] = []
         self.reserved = 0

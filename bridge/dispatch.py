@@ -23,6 +23,7 @@ _plans: dict[tuple[Any, ...], direct.Plan] = {}
 _latest: dict[tuple[Any, ...], direct.Plan] = {}
 """By a key that is quicker to make, and that several plans may share."""
 _planned: contextvars.ContextVar[list[direct.Plan] | None] = contextvars.ContextVar("planned", default=None)
+_coarse = contextvars.ContextVar("coarse", default=False)
 _address = torch.Tensor.data_ptr
 
 
@@ -37,12 +38,32 @@ def planning() -> Iterator[list[direct.Plan]]:
         _planned.reset(token)
 
 
-def _target(device: torch.device) -> Target | None:
+@contextlib.contextmanager
+def coarsely(wanted: bool = True) -> Iterator[None]:
+    """Top-k uses a few kernels for all shapes; see `topk/tiling.py`."""
+    token = _coarse.set(wanted)
+    try:
+        yield
+    finally:
+        _coarse.reset(token)
+
+
+def target_of(device: torch.device) -> Target | None:
     return forced_target.get() or (Target(runtime.describe_device(device.index)) if device.type == "cuda" else None)
 
 
 def _direct_obstacle(target: Target) -> str | None:
     return None if target.interpreted else unstable.direct_launch_obstacle()
+
+
+def obstacle_on(device: torch.device) -> str | None:
+    """Why the kernels cannot be launched directly on tensors of a device, or None if they can."""
+    target = target_of(device)
+    return _kernel_obstacle(target) or (_direct_obstacle(target) if target else None)
+
+
+def _kernel_obstacle(target: Target | None) -> str | None:
+    return target.device.obstacle if target else "the kernels need CUDA tensors, and these are on the CPU"
 
 
 def _plan(op: Op, given: dict[str, Any], tensors: list[Any]) -> direct.Plan | None:
@@ -51,16 +72,15 @@ def _plan(op: Op, given: dict[str, Any], tensors: list[Any]) -> direct.Plan | No
     implementation = buffers.pop("implementation")
     checks.flag("copy", buffers.pop("copy"))
     op.check(**buffers)
-    target = _target(device)
-    obstacle = target.device.obstacle if target else "the kernels need CUDA tensors, and these are on the CPU"
-    if choose(op, implementation, obstacle) == "xla":
+    target = target_of(device)
+    if choose(op, implementation, _kernel_obstacle(target)) == "xla":
         return None
     assert target
     if obstacle := _direct_obstacle(target):
         warnings.warn(f"{obstacle}, so calls go through DLPack: slower, and not in CUDA graphs", stacklevel=4)
         return None
     memory.warn_if_reserved()
-    recorder = direct.Recorder(target.device, len(tensors))
+    recorder = direct.Recorder(target.device, len(tensors), _coarse.get())
     updated = list(given).index(op.updates) if op.updates else None
     return direct.Plan(recorder, op.launch_into(recorder, **buffers), updated, tensors, target.interpreted)
 
@@ -69,7 +89,7 @@ def call(op: Op, bind: Binder, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """A kind of call that has been seen before is neither bound nor checked."""
     if torch.compiler.is_compiling():
         return custom_ops.call(op, bind(args, kwargs))
-    values, outline = (*args, *kwargs.values()), [op.name, forced_target.get(), *kwargs]
+    values, outline = (*args, *kwargs.values()), [op.name, forced_target.get(), _coarse.get(), *kwargs]
     tensors: list[torch.Tensor] = []
     arguments.outline(values, outline, tensors)
     key, addresses = (*outline, len(tensors), tensors[0].shape if tensors else None), [*map(_address, tensors)]

@@ -31,9 +31,7 @@ def call(op: Op, /, implementation: Implementation, copy: bool, **given: Any) ->
     dlpack.refuse_capture(f"this call of {op.name}")
     with jax.enable_x64(True):  # Otherwise JAX would copy int64 indices to narrow them.
         inputs = {name: x for name, x in given.items() if name != "out"}
-        shared = arguments.convert(
-            inputs, lambda name, x: dlpack.share(name, x, copy and name.partition(".")[0] != op.updates)
-        )
+        shared = arguments.convert(inputs, lambda name, x: dlpack.share(name, x, copy))
         results = jax.tree.map(dlpack.to_torch, dispatch.call(op, implementation, donate=True, **shared))
     if not op.updates:
         return deliver(given["out"], results)

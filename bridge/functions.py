@@ -52,6 +52,7 @@ def define(
     results: int = 1,
     out: bool = True,
     steps: Callable[..., Any] | None = None,
+    later: tuple[str, ...] = (),
 ) -> Callable[..., Any]:
     """Also registers the custom op.
 
@@ -59,6 +60,7 @@ def define(
         results: The most new tensors that a call returns.
         out: Whether the caller may supply them.
         steps: For an op that ranks can share; see `pallas_kernels.dispatch.across_ranks`.
+        later: Optional tensors that the first release lacked, oldest first.
     """
     signature = _signature(jax_function, out)
     parameters = signature.parameters.values()
@@ -86,5 +88,5 @@ def define(
     function.__name__ = function.__qualname__ = op.name
     function.__module__, function.__doc__ = "pallas_kernels.bridge", f"{inspect.getdoc(jax_function)}{_DIFFERENCES}"
     function.__signature__ = signature  # type: ignore[attr-defined]
-    custom_ops.register(op, function, [x for x in parameters if x.name not in for_ranks], results)
+    custom_ops.register(op, function, [x for x in parameters if x.name not in for_ranks], results, later)
     return function

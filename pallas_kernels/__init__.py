@@ -4,61 +4,24 @@ One selection rule holds everywhere: the higher score wins, then the lower index
 Results ascend by index and end in -1. `implementation` is "pallas", "xla", or None for the kernels where they can run.
 """
 
-from pallas_kernels.blocks.api import block_scores, local_best_blocks, merge_best_blocks, select_blocks
-from pallas_kernels.dispatch import default_implementation
-from pallas_kernels.fp4.api import dequantize_fp4, fp4_scores, prepare_fp4_queries, quantize_fp4, store_fp4_keys
-from pallas_kernels.indexer.api import (
-    best_candidates,
-    keep_tails,
-    scratch_bytes,
-    select_and_publish,
-    select_dense,
-    select_from_candidates,
-)
-from pallas_kernels.kda.api import kda_commit, kda_decode, kda_verify
-from pallas_kernels.records import (
-    KdaRing,
-    KdaSnapshots,
-    KdaState,
-    KdaWeights,
-    PageTable,
-    RmsNorm,
-    Rope,
-    Selection,
-    SlotList,
-    TokenTable,
-)
-from pallas_kernels.topk.api import top_k
+import importlib.util
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "KdaRing",
-    "KdaSnapshots",
-    "KdaState",
-    "KdaWeights",
-    "PageTable",
-    "RmsNorm",
-    "Rope",
-    "Selection",
-    "SlotList",
-    "TokenTable",
-    "best_candidates",
-    "block_scores",
-    "default_implementation",
-    "dequantize_fp4",
-    "fp4_scores",
-    "kda_commit",
-    "kda_decode",
-    "kda_verify",
-    "keep_tails",
-    "local_best_blocks",
-    "merge_best_blocks",
-    "prepare_fp4_queries",
-    "quantize_fp4",
-    "scratch_bytes",
-    "select_and_publish",
-    "select_blocks",
-    "select_dense",
-    "select_from_candidates",
-    "store_fp4_keys",
-    "top_k",
-]
+if TYPE_CHECKING:
+    from pallas_kernels.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """Importing the package must not import JAX, since engines load `plugins` whether it is wanted or not."""
+        if name.startswith("_") and name != "__all__":  # Tools probe every module for such names.
+            raise AttributeError(name)
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        api = importlib.import_module(f"{__name__}.api")
+        globals().update({x: getattr(api, x) for x in ("__all__", *api.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), *globals()]

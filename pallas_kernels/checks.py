@@ -69,10 +69,10 @@ def unit_stride(name: str, x: Buffer) -> None:
         raise ValueError(f"{name} must have stride 1 in its last axis (any row stride works), got strides {x.strides}")
 
 
-def aligned(name: str, x: Buffer) -> None:
-    if not x.aligned:
+def aligned(name: str, x: Buffer, size: int = 16) -> None:
+    if not x.unit_stride or x.alignment < size:
         raise ValueError(
-            f"{name} must have a contiguous last axis whose runs start on multiples of 16 bytes, got strides "
+            f"{name} must have a contiguous last axis whose runs start on multiples of {size} bytes, got strides "
             f"{x.strides} and an address of {x.misalignment} modulo 16"
         )
 

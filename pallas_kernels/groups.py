@@ -52,7 +52,7 @@ class Group(NamedTuple):
 
 @pytree
 class Groups:
-    """Each request's rows, cut into groups of `size`, which is at most 32. Some groups may be empty."""
+    """Each request's rows, cut into groups of `size`, some of which may be empty. `leader` needs a size up to 32."""
 
     size: int = static()
     per_request: Any

@@ -38,6 +38,13 @@ class TokenTable:
 
 
 @pytree
+class PagedTokenTable(TokenTable):
+    """For adapters: a `TokenTable` of ratio 1 whose pages have consecutive slots, so that one entry tells a page's."""
+
+    page_size: int = static(default=1)
+
+
+@pytree
 class SlotList:
     """Maps a row's key `j` to `slot = slots[starts[row] + j]`: all requests' slots in one list.
 
@@ -95,7 +102,9 @@ class Selection:
 
 @pytree
 class KdaWeights:
-    """One KDA layer's float32 parameters, for `H` heads and `C = 3 * H * 128` channels in the order q, k, v.
+    """One KDA layer's parameters, for `H` heads and `C = 3 * H * 128` channels in the order q, k, v.
+
+    Each is float32 or bfloat16.
 
     Attributes:
         conv: `[C, 4]`; the last tap multiplies the newest token.

@@ -10,7 +10,7 @@ from pallas_kernels.gpu.kernel import Size, elementwise
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree
-from pallas_kernels.records import PageTable, SlotList, Table, TokenTable
+from pallas_kernels.records import PagedTokenTable, PageTable, SlotList, Table, TokenTable
 
 
 @pytree
@@ -69,7 +69,7 @@ def check(table: Any, rows: int) -> None:
     if rows and not lines:
         raise ValueError(f"{name} must have at least one line, got none")
     checks.optional("table.requests", table.requests, checks.INDEX, rows)
-    if isinstance(table, PageTable):
+    if isinstance(table, PageTable | PagedTokenTable):
         checks.integer("table.page_size", table.page_size, 1, checks.MAX_WIDTH)
     checks.width(name, capacity(table))
 
@@ -98,13 +98,20 @@ class Line:
         table = self.table
         if isinstance(table, SlotList):
             return self.entries.integer(position, where=where & self.exists & (position < self.entries.shape[0]))
-        column = lanes.divide(position, table.page_size) if isinstance(table, PageTable) else position * table.ratio
+        if isinstance(table, PagedTokenTable):
+            column = lanes.divide(position, table.page_size) * table.page_size
+        else:
+            column = lanes.divide(position, table.page_size) if isinstance(table, PageTable) else position * table.ratio
         return self.entries.integer(column, where=where if self.exists is True else where & self.exists)
 
     def slot(self, position: Value, entry: Value) -> Value:
         """The slot that `entry` gives the position; -1 if it is negative or would not fit an int32."""
         if isinstance(self.table, SlotList):
             return lanes.pick(lanes.below(entry, lanes.INT_MAX), entry, -1)
+        if isinstance(self.table, PagedTokenTable):
+            size = self.table.page_size
+            slot = entry + position - lanes.divide(position, size) * size
+            return lanes.pick(lanes.below(entry, 2**31 - size), slot, -1)
         if isinstance(self.table, TokenTable):
             return lanes.pick(entry >= 0, lanes.divide(entry, self.table.ratio), -1)
         size = self.table.page_size

@@ -36,6 +36,7 @@ def block_scores(
     replicas: int = 1,
     skip_up_to: int = 0,
     rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
     layer: Any = None,
 ) -> jax.Array:
     q = jnp.moveaxis(q[::replicas], 1, 0) if q.ndim == 4 else jnp.asarray(q)
@@ -81,6 +82,7 @@ def select_blocks(
     score: str = "max",
     scale: float | None = None,
     rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
     layer: Any = None,
 ) -> jax.Array:
     rule: dict[str, Any] = dict(init_blocks=init_blocks, local_blocks=local_blocks, score=score, scale=scale)

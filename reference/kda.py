@@ -68,6 +68,7 @@ def _run(
 ) -> tuple[jax.Array, KdaSnapshots, KdaRing]:
     """The output from each request's `start`, and both kinds of scratch with a row for each request."""
     requests, tokens, heads, _ = gate.shape
+    weights = jax.tree.map(widen, weights)
     raw = jnp.concatenate([start.conv, qkv], 1)
     windows = jnp.stack([raw[:, t + 1 : t + 4] for t in range(tokens)], 1)
     conv = sum(widen(raw[:, tap : tap + tokens]) * weights.conv[:, tap] for tap in range(4))
@@ -146,7 +147,7 @@ def kda_decode(
 
 def _steps(scratch: KdaScratch) -> int:
     held = scratch.recurrent.shape[-4] if isinstance(scratch, KdaSnapshots) else scratch.k.shape[-2]
-    return min(held, scratch.conv.shape[-3], 16)
+    return min(held, scratch.conv.shape[-3])
 
 
 def kda_commit(

@@ -54,6 +54,11 @@ def store(count, **options):
     return lambda rope, norm, *x: pk.store_fp4_keys(*x, rope=rope, norm=norm, **options), rope, norm, *arrays
 
 
+def prefill_blocks(dtype, heads, **options):
+    _, *arguments = blocks(dtype, 4096, heads)
+    return lambda starts, *x: pk.select_blocks(*x, row_starts=starts, **options), shaped("int32", 4), *arguments
+
+
 def top_k(dtype, rows, width, k):
     return lambda x, n: pk.top_k(x, k, n), shaped(dtype, rows, width), shaped("int32", rows)
 
@@ -62,11 +67,12 @@ def kda(name, dtype, requests, tokens, ring=False, norm=False, lower_bound=-5.0,
     pools = (3, 99) if name == "commit" else (99,)
     lead, channels = (requests,) if name == "decode" else (requests, tokens), 3 * 12 * 128
     state = pk.KdaState(shaped(dtype, *pools, 12, 128, 128), shaped("bfloat16", *pools, 3, channels))
-    windows, vectors = shaped("bfloat16", *pools, tokens, 3, channels), shaped("bfloat16", *pools, 12, 16, 128)
+    windows = shaped("bfloat16", *pools, tokens, 3, channels)
+    vectors = shaped("bfloat16", *pools, 12, max(tokens, 16), 128)
     scratch = pk.KdaSnapshots(shaped(dtype, *pools, tokens, 12, 128, 128), windows)
     if ring:
         scratch = pk.KdaRing(
-            vectors, vectors, shaped("float32", *vectors.shape), shaped("float32", *pools, 12, 16), windows
+            vectors, vectors, shaped("float32", *vectors.shape), shaped("float32", *vectors.shape[:-1]), windows
         )
     slots, gate = shaped("int32", requests), shaped("bfloat16", *lead, 12, 128)
     if name == "commit":
@@ -123,6 +129,9 @@ CASES = {
     "top_k_odd": top_k("float16", 33, 50001, 193),
     "blocks": blocks("bfloat16", 1, 1),
     "blocks_of_drafts": blocks("float8_e4m3fn", 20, 4, rows_per_request=10, score="lse"),
+    "blocks_prefill": prefill_blocks("bfloat16", 1),
+    "blocks_prefill_fp8": prefill_blocks("float8_e4m3fn", 4),
+    "blocks_prefill_lse": prefill_blocks("bfloat16", 4, score="lse"),
     "blocks_of_a_rank": blocks("bfloat16", 32, 1, [8], rank=3, world=8, replicas=2),
     "blocks_local_best": (
         lambda *x: pk.local_best_blocks(*x, rank=3, world=8, replicas=2),
@@ -137,12 +146,13 @@ CASES = {
     "kda_decode": kda("decode", "float32", 128, 1, norm=True),
     "kda_copy": kda("commit", "float32", 128, 8),
     "kda_replay": kda("commit", "bfloat16", 128, 8, ring=True),
+    "kda_long_replay": kda("commit", "float32", 128, 32, ring=True),
 }
 
 EACH_KERNEL = [
     *("source", "verify", "consumer", "best_candidates", "top_k_widest", "tails", "store_few", "quantize", "queries"),
     *("blocks_of_drafts", "blocks_local_best", "blocks_merge", "kda_decode", "kda_ring", "kda_replay"),
-    "kda_chunked",
+    *("kda_chunked", "blocks_prefill"),
 ]
 
 

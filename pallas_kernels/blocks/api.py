@@ -25,6 +25,7 @@ def select_blocks(
     score: Literal["max", "lse"] = "max",
     scale: float | None = None,
     rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
     layer: int | jax.Array | None = None,
     axis_name: Hashable | None = None,
     replicas: int = 1,
@@ -46,6 +47,7 @@ def select_blocks(
         local_blocks: The last this many score 1e29. Both kinds take places among the `k`.
         scale: The product of the softmax, query and key scales; by default `128 ** -0.5`.
         rows_per_request: Promises that each run of this many rows has the same keys, which are then read once.
+        row_starts: The same for ragged runs: ascending `[requests + 1]`, from 0. Rows past the last are each alone.
         layer: The index into a leading layer axis of `keys`, if it has one.
         axis_name: An axis of the surrounding `shard_map` whose devices have heads of their own in `q`, and all the
             other arguments in common. They may then share the reading of the keys; the result is the same.
@@ -75,6 +77,7 @@ def block_scores(
     replicas: int = 1,
     skip_up_to: int = 0,
     rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
     layer: int | jax.Array | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -86,7 +89,7 @@ def block_scores(
         q: `[rows, heads, 128]`, or every rank's, gathered as `[world, rows, heads, 128]`.
         rank: Column `j` is block `j * world + rank`.
         replicas: Of a gathered `q`, only every this many ranks' queries are scored.
-        skip_up_to: A row of at most this many blocks reads no key, and scores 0 where not forced. Pass `k`.
+        skip_up_to: A row of at most this many blocks scores 0 where not forced, which saves reading keys. Pass `k`.
 
     Returns:
         float32 `[heads, rows, ceil(blocks / world)]`; for a gathered `q`, behind an axis of `world // replicas`.

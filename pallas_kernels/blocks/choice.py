@@ -10,7 +10,7 @@ import numpy as np
 
 from pallas_kernels import scalars
 from pallas_kernels.blocks.queries import of_head
-from pallas_kernels.blocks.scorer import LOCAL
+from pallas_kernels.blocks.rule import LOCAL
 from pallas_kernels.blocks.shard import Shard
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Block
@@ -20,6 +20,7 @@ from pallas_kernels.topk import select
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.keys import Row
 from pallas_kernels.topk.select import Mapper
+from pallas_kernels.topk.tiling import Tile, for_row
 
 _FLOAT = np.dtype(np.float32)
 
@@ -38,15 +39,19 @@ def _select(
 
 
 def choose_blocks(
-    block: Block, *, scores: Global, shard: Shard, out: Global, heads: int, k: int, config: Config
+    block: Block, *, scores: Global, shard: Shard, out: Global, heads: int, k: int, config: Config, tile: Tile
 ) -> None:
     """A cluster for each row and head."""
-    row = lanes.divide(block.index, heads)
-    head = block.index - row * heads
-    select.prepare(block, config)
-    columns = shard.blocks(shard.length(row))  # The scorer admits this kernel only after its own wait.
-    lanes.await_previous_kernel()
-    _select(block, config, k, Row.window(scores[head], row, 0, columns), row, [out[head]], lambda picks, _: [picks])
+    index = lanes.divide(block.index, heads)
+    head = block.index - index * heads
+
+    def choose(row: Value) -> None:
+        select.prepare(block, config)
+        columns = shard.blocks(shard.length(row))  # The scorer admits this kernel only after its own wait.
+        lanes.await_previous_kernel()
+        _select(block, config, k, Row.window(scores[head], row, 0, columns), row, [out[head]], lambda picks, _: [picks])
+
+    for_row(tile, index, choose)
 
 
 def choose_candidates(
@@ -61,6 +66,7 @@ def choose_candidates(
     replicas: int,
     k: int,
     config: Config,
+    tile: None,
 ) -> None:
     """Likewise for one rank's scores, with a copy of the result for each of a head's replicas."""
     row = lanes.divide(block.index, heads)

@@ -1,13 +1,17 @@
-"""How the block scorer fills the GPU. Measured on an H100; no choice changes a score's bits."""
+"""How the block scorers fill the GPU. Measured on an H100; no choice changes a score's bits."""
 
 import dataclasses
 
 from pallas_kernels.blocks import stream
+from pallas_kernels.blocks.shard import DIM
+from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import Launcher
 
 THREADS, WARPS = 128, 4
 MAX_QUERIES = 64
 """Heads times rows that share one read of the keys: they fill a warp's registers, and past 40 a few may spill."""
+MAX_DRAFTS = 32
+"""With more rows a request, the scorer for prefill takes over."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,3 +38,14 @@ def choose(launcher: Launcher, heads: int, group_rows: int, groups: int, world: 
     stages, prefetch = (2, 1) if world == 1 and has_room else (1, 2)
     blocks, early = 2 * launcher.device.multiprocessors, launcher.overlaps and groups <= 32
     return Config(-(-heads * group_rows // 8), group_rows > 1, stages, blocks, prefetch * early)
+
+
+def prefill_words(octets: int, stages: int, itemsize: int) -> dict[str, int]:
+    return {"queries": 8 * octets * DIM // 2, "lengths": THREADS, "keys": WARPS * stages * stream.stage_words(itemsize)}
+
+
+def for_prefill(device: Device, score: str, itemsize: int) -> Config:
+    """Two blocks take turns on a multiprocessor's tensor cores. Only `wgmma` and maxima leave room for 16 octets."""
+    octets = 16 if device.capability == (9, 0) and score == "max" else 8
+    stages = 2 if device.resident_blocks(sum(prefill_words(octets, 2, itemsize).values())) >= 2 else 1
+    return Config(octets, True, stages, 2 * device.multiprocessors, prefetch=0)

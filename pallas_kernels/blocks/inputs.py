@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from pallas_kernels import checks, groups, scalars, tables
-from pallas_kernels.blocks import config, pooling, scorer
+from pallas_kernels.blocks import config, pooling, prefill, scorer
 from pallas_kernels.blocks.queries import Queries
+from pallas_kernels.blocks.rule import Rule
 from pallas_kernels.blocks.shard import DIM, MAX_BLOCKS, Shard
-from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket
+from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket, elementwise
 
 MAX_WORLD = 64
 _WIDE, _NARROW = ["bfloat16", "float16"], ["float8_e4m3fn", "float8_e5m2"]
@@ -46,6 +47,7 @@ class Inputs:
     score: Any
     scale: Any
     rows_per_request: Any
+    row_starts: Any
     layer: Any
     rank: Any = 0
     world: Any = 1
@@ -76,7 +78,7 @@ class Inputs:
             checks.number("scale", self.scale, 1)
             if not 1e-30 <= self.scale <= 1e30:
                 raise ValueError(f"scale must be from 1e-30 to 1e30, got {self.scale}")
-        groups.check(self.rows, self.rows_per_request)
+        groups.check(self.rows, self.rows_per_request, self.row_starts)
 
     def pool(self) -> Buffer:
         """The keys without an engine's axis of one head."""
@@ -101,12 +103,23 @@ class Inputs:
     @property
     def shard(self) -> Shard:
         rank = scalars.operand(self.rank) if self.world > 1 or isinstance(self.rank, Buffer) else 0
-        return Shard(self.lengths, Size(tables.capacity(self.table)), rank, self.world, self.block_size)
+        return Shard(elementwise(self.lengths), Size(tables.capacity(self.table)), rank, self.world, self.block_size)
 
-    def groups(self, heads: int) -> groups.Groups:
-        return groups.Groups(
-            groups.even_size(self.rows_per_request, min(config.MAX_QUERIES // heads, 32)), self.rows_per_request
+    @property
+    def is_prefill(self) -> bool:
+        return self.row_starts is not None or self.rows_per_request > config.MAX_DRAFTS
+
+    def key_reads(self, heads: int) -> int:
+        """About how many times a request's keys are read, over all requests."""
+        return (
+            -(-self.rows * heads // (2 * config.MAX_QUERIES))
+            if self.is_prefill
+            else self._drafts(heads).count(self.rows)
         )
+
+    def _drafts(self, heads: int) -> groups.Groups:
+        most = min(config.MAX_QUERIES // heads, config.MAX_DRAFTS)
+        return groups.Groups(groups.even_size(self.rows_per_request, most), self.rows_per_request)
 
     def launch(self, launcher: Launcher, scores: Buffer, skip_up_to: int, fill: bool) -> None:
         keys, heads = self.pool(), math.prod(self.head_axes)
@@ -115,10 +128,19 @@ class Inputs:
         if not self.rows:
             return
         factor = np.float32((self.scale or DIM**-0.5) * math.log2(math.e)).view(np.int32).item()
-        grouped, size = self.groups(heads), keys.dtype.itemsize
-        chosen = config.choose(launcher, heads, grouped.size, bucket(grouped.count(self.rows)), self.world, size)
+        size = keys.dtype.itemsize
+        if self.is_prefill:
+            body, chosen = prefill.score_blocks_in_prefill, config.for_prefill(launcher.device, self.score, size)
+            grouped = groups.Groups(
+                8 * chosen.octets // heads, Size(self.rows_per_request), elementwise(self.row_starts)
+            )
+            shared = launcher.spreading(chosen.blocks, config.prefill_words(chosen.octets, chosen.stages, size))
+        else:
+            body, grouped = scorer.score_blocks, self._drafts(heads)
+            chosen = config.choose(launcher, heads, grouped.size, bucket(grouped.count(self.rows)), self.world, size)
+            shared = chosen.shared_words(launcher, size)
         launcher.launch(
-            scorer.score_blocks,
+            body,
             dict(
                 queries=Queries(self.q, heads, self.q.shape[-2], self.replicas),
                 keys=keys,
@@ -126,7 +148,7 @@ class Inputs:
                 table=tables.operand(self.table),
                 shard=self.shard,
                 groups=grouped,
-                rule=scorer.Rule(self.score, *map(Size, (factor, self.init_blocks, self.local_blocks, skip_up_to))),
+                rule=Rule(self.score, *map(Size, (factor, self.init_blocks, self.local_blocks, skip_up_to))),
                 scores=scores,
                 fill=fill,
                 config=chosen,
@@ -134,5 +156,5 @@ class Inputs:
             writes=[scores],
             grid=chosen.blocks,
             threads=config.THREADS,
-            shared=chosen.shared_words(launcher, size),
+            shared=shared,
         )

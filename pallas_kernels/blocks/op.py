@@ -11,20 +11,26 @@ from pallas_kernels.blocks.shard import MAX_BLOCKS
 from pallas_kernels.gpu.kernel import Buffer, Launcher
 from pallas_kernels.op import Empty, Op
 from pallas_kernels.topk import config, select
+from pallas_kernels.topk.tiling import Tiling
 
 
 def _choose(
-    launcher: Launcher, body: Callable[..., None], rows: int, scores: Buffer, out: Buffer, k: int, **rest: Any
+    launcher: Launcher,
+    body: Callable[..., None],
+    rows: int,
+    scores: Buffer,
+    out: Buffer,
+    k: int,
+    coarse: bool,
+    **rest: Any,
 ) -> None:
     heads = math.prod(scores.shape[:-2])
-    chosen = config.choose_whole(launcher.device, rows * heads, scores.shape[-1] + (0 if scores.aligned else 3))
-    if rows:
+    tiling = Tiling.of(launcher, rows, rows, scores.shape[-1] + (0 if scores.aligned else 3), coarse=coarse)
+    chosen = config.choose_whole(launcher.device, tiling.rows * heads, tiling.longest)
+    operands = dict(scores=scores, out=out, heads=heads, k=k, config=chosen, **rest)
+    for tile in tiling.tiles if rows else ():
         launcher.launch(
-            body,
-            dict(scores=scores, out=out, heads=heads, k=k, config=chosen, **rest),
-            writes=[out],
-            grid=launcher.blocks(rows) * heads,
-            **select.resources(chosen, k),
+            body, operands | dict(tile=tile), writes=[out], grid=tiling.grid * heads, **select.resources(chosen, k)
         )
 
 
@@ -39,7 +45,7 @@ def _launch_select(launcher: Launcher, k: int, out: Buffer, **rest: Any) -> None
     inputs = Inputs(**rest)
     scores = launcher.empty((*inputs.head_axes, inputs.rows, -(-inputs.columns // 4) * 4), "float32")
     inputs.launch(launcher, scores, skip_up_to=k, fill=False)
-    _choose(launcher, choice.choose_blocks, out.shape[1], scores, out, k, shard=inputs.shard)
+    _choose(launcher, choice.choose_blocks, out.shape[1], scores, out, k, inputs.is_prefill, shard=inputs.shard)
 
 
 def _check_scores(skip_up_to: Any, out: Any, **rest: Any) -> None:
@@ -82,7 +88,7 @@ def _launch_local(
 ) -> None:
     checks.unit_stride("scores", scores)
     place = dict(rank=scalars.operand(rank), world=world, replicas=replicas, local_heads=scores.shape[-3])
-    _choose(launcher, choice.choose_candidates, scores.shape[-2], scores, out, k, **place)
+    _choose(launcher, choice.choose_candidates, scores.shape[-2], scores, out, k, False, **place)
 
 
 def _check_merge(candidates: Any, out: Any) -> None:

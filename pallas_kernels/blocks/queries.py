@@ -1,5 +1,6 @@
 """The queries of a group of rows, numbered by row and then by head, as the tensor cores' right operand."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -40,13 +41,13 @@ class Queries:
     def of_head(self, array: Global, head: Value) -> Global:
         return of_head(array, head, self.local_heads)
 
-    def fetch(self, group: Group, lane: Value, octets: int, key_dtype: np.dtype) -> list[list[Value]]:
-        """For every eight queries, the words of this quad's one that match those of `KeyStream.read`."""
+    def fetch(self, group: Group, lane: Value, octets: Iterable[Value], key_dtype: np.dtype) -> list[list[Value]]:
+        """For each octet of queries, the words of this quad's one that match those of `KeyStream.read`."""
         array = self.array if len(self.array.shape) == 4 else self.array.with_axis(0)
         run, size = 16 // key_dtype.itemsize, array.dtype.itemsize
         offsets = [first * size + i for first in range(0, DIM, 4 * run) for i in range(0, run * size, 16)]
         fetched = []
-        for octet in range(octets):
+        for octet in octets:
             row, head = self.split(8 * octet + (lane >> 2))
             source = lanes.divide(head, self.local_heads)
             place = source * self.replicas, group.first + row, head - source * self.local_heads, (lane & 3) * run

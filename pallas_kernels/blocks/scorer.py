@@ -4,7 +4,7 @@ Each warp has its own stretch of blocks (`schedule`) and its own stages of share
 barrier. Keys are the tensor cores' left operand, and the queries stay in registers as the right one.
 """
 
-import math
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,39 +17,16 @@ from pallas_kernels import scalars, schedule, tables
 from pallas_kernels.blocks import pooling, stream
 from pallas_kernels.blocks.config import WARPS, Config
 from pallas_kernels.blocks.queries import Queries
+from pallas_kernels.blocks.rule import UNSEEN, Rule, fill_unseen, hide
 from pallas_kernels.blocks.shard import Shard
 from pallas_kernels.blocks.stream import CHUNK, KeyStream
-from pallas_kernels.gpu import floats, lanes, memory, tensor_core
+from pallas_kernels.gpu import floats, lanes, tensor_core
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.gpu.pytree import pytree, static
 from pallas_kernels.groups import Group, Groups
 from pallas_kernels.records import Table
-
-INITIAL, LOCAL, UNSEEN = (Floats.full(1, x).words[0] for x in (1e30, 1e29, -math.inf))
-
-
-@pytree
-class Rule:
-    """How products become scores."""
-
-    score: str = static()
-    factor: Any
-    """The bits of a positive float32."""
-    init_blocks: Any
-    local_blocks: Any
-    skip_up_to: Any
-
-    def reads(self, shard: Shard, length: Value) -> Value:
-        return shard.blocks(length) > self.skip_up_to
-
-    def override(self, score: Value, block: Value, blocks: Value) -> Value:
-        forced = lanes.pick(blocks <= self.skip_up_to, 0, score)
-        forced = lanes.pick(block < self.init_blocks, INITIAL, forced)
-        forced = lanes.pick(block >= blocks - self.local_blocks, LOCAL, forced)
-        return lanes.pick(score == UNSEEN, UNSEEN, forced)
 
 
 def _products(keys: KeyStream, stage: Shared, right: list[list[Value]], dtype: np.dtype) -> list[Floats]:
@@ -62,29 +39,17 @@ def _products(keys: KeyStream, stage: Shared, right: list[list[Value]], dtype: n
     return results
 
 
-def _hide(products: list[Floats], keys: KeyStream, chunk: Value, visible: Value, lengths: list[Value]) -> list[Floats]:
-    """Gives -inf to the keys that a query may not see. Without `lengths`, all see what the group does."""
-    first = keys.start(chunk) + (keys.lane >> 2)
-    room, visible = [n - first for n in lengths], visible >> (keys.lane >> 2)
-    hidden = []
-    for octet, x in enumerate(products):
-        exists = visible & (1 << 8 * octet) != 0
-        seen = [exists & (n > 8 * octet) for n in room] or [exists] * len(x)
-        hidden.append(Floats([lanes.pick(where, word, UNSEEN) for where, word in zip(seen, x.words, strict=True)]))
-    return hidden
-
-
 def _score_columns(
     config: Config, rule: Rule, queries: Queries, group: Group, keys: KeyStream, first: Value, stages: Shared,
     row_lengths: Value, write: Callable[[Value, Value, Value], None],
 ) -> None:  # fmt: skip
     """Scores columns `first` to `keys.stop`, calling `write(column, query of the group, score)`."""
     shard, lane, pool = keys.shard, keys.lane, pooling.POOLS[rule.score]
-    each, words = stream.chunks_per_block(shard.block_size), stream.stage_words(keys.keys.dtype.itemsize)
-    entries = [keys.fetch(first * each + i) for i in range(config.stages + 1)]
-    fetched = queries.fetch(group, lane, config.octets, keys.keys.dtype)
+    each = stream.chunks_per_block(shard.block_size)
+    entries = keys.fetch_ahead(first * each, config.stages)
+    fetched = queries.fetch(group, lane, range(config.octets), keys.keys.dtype)
     lanes.sync_warp()  # The previous stretch's keys have been read.
-    visible = [keys.copy(first * each + i, entries[i], stages + i * words) for i in range(config.stages)]
+    filled = keys.fill(first * each, entries, stages)
     right = [floats.widen_to_pairs(x, queries.array.dtype, queries.operand_dtype) for x in fetched]
     mine = [8 * octet + 2 * (lane & 3) + i for octet in range(config.octets) for i in (0, 1)]
     lengths = [lanes.shuffle(row_lengths, queries.split(query)[0]) for query in mine * config.drafts]
@@ -101,21 +66,13 @@ def _score_columns(
             write(column, query, rule.override(score, shard.block(column), shard.blocks(n)))
         return empty
 
-    def step(chunk: Value, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        entry, visible, stage, state = carry
-        memory.await_copies(config.stages - 1)
-        lanes.sync_warp()  # What the other lanes copied has arrived.
-        products = _products(keys, stages + stage, right, queries.operand_dtype)
-        lanes.sync_warp()  # The stage has been read.
-        bits = keys.copy(chunk + config.stages, entry, stages + stage)
-        entry = keys.fetch(chunk + config.stages + 1)
-        scaled = [floats.maximum(x * Floats([rule.factor]), pooling.LOWEST) for x in products]
-        state = pool.add(state, _hide(scaled, keys, chunk, visible[0], lengths))
+    def absorb(chunk: Value, visible: Value, products: list[Floats], state: pooling.State) -> pooling.State:
+        state = pool.add(state, hide(list(map(rule.scaled, products)), keys, chunk, visible, lengths))
         column, within = keys.split(chunk)
-        state = lax.cond(within + CHUNK >= shard.block_size, lambda: finish(column, state), lambda: state)
-        return entry, [*visible[1:], bits], lanes.pick(stage == (config.stages - 1) * words, 0, stage + words), state
+        return lax.cond(within + CHUNK >= shard.block_size, lambda: finish(column, state), lambda: state)
 
-    lanes.repeat(first * each, keys.stop * each, 1, step, (entries[-1], visible, lanes.i32(0), empty))
+    multiply = functools.partial(_products, keys, right=right, dtype=queries.operand_dtype)
+    keys.drain((first * each, keys.stop * each), stages, entries[-1], filled, multiply, absorb, empty)
 
 
 def _mark_columns(
@@ -135,17 +92,6 @@ def _mark_columns(
             n = lanes.shuffle(row_lengths, queries.split(query)[0])
             score = rule.override(lanes.pick(visible < n, 0, UNSEEN), shard.block(column), shard.blocks(n))
             write(column, query, score)
-
-
-def _fill_unseen(lane: Value, warp: Value, warps: int, queries: Queries, shard: Shard, scores: Global) -> None:
-    @lanes.for_each(warp, shard.rows * queries.heads, warps)
-    def _(index: Value) -> None:
-        row, head = queries.split(index)
-        out = queries.of_head(scores, head)[row]
-
-        @lanes.for_each(shard.columns(shard.length(row)) + lane, out.shape[0], 32)
-        def _(column: Value) -> None:
-            out.at(column).store(4, [UNSEEN])
 
 
 def score_blocks(
@@ -208,4 +154,4 @@ def score_blocks(
     lanes.await_previous_kernel()
     share_out(opened := shard.opened(), score)
     if fill:
-        _fill_unseen(lane, index, warps, queries, opened, scores)
+        fill_unseen(lane, index, warps, queries, opened, scores)

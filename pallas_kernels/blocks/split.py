@@ -25,7 +25,7 @@ def _pays(inputs: Inputs, world: int, heads: int, expected_length: int | None) -
     """Whether the reads that splitting saves take longer than what it adds."""
     length = min(tables.capacity(inputs.table), expected_length or _USUAL_LENGTH)
     scan_us = length * DIM * inputs.keys.dtype.itemsize / _BYTES_PER_US
-    whole, split = (inputs.groups(n).count(inputs.rows) * scan_us for n in (inputs.q.shape[1], heads))
+    whole, split = (inputs.key_reads(n) * scan_us for n in (inputs.q.shape[1], heads))
     return bool(whole - split / world > _overhead_us(world))
 
 

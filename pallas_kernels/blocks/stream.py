@@ -4,6 +4,8 @@ Each lane looks up one key of the chunk, so any table costs about the same. The 
 """
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 from jax import lax
 
@@ -100,3 +102,41 @@ class KeyStream:
         halves = [stage + self._word(key, quarter + half) for half in (0, 4)]
         first = 8 * octet * self._pieces * 4
         return [word for i in range(0, self._pieces * 4, 32) for half in halves for word in half.load(first + i, 4)]
+
+    def fetch_ahead(self, chunk: Value, depth: int) -> list[Value]:
+        """The entries with which `fill` starts `depth` stages, and one more."""
+        return [self.fetch(chunk + i) for i in range(depth + 1)]
+
+    def fill(self, chunk: Value, entries: list[Value], stages: Shared) -> list[Value]:
+        """Starts a copy into each stage, and returns what `copy` did for each."""
+        words = stage_words(self.keys.dtype.itemsize)
+        return [self.copy(chunk + i, entry, stages + i * words) for i, entry in enumerate(entries[:-1])]
+
+    def drain[Taken, State](
+        self,
+        chunks: tuple[Value, Value],
+        stages: Shared,
+        entry: Value,
+        filled: list[Value],
+        take: Callable[[Shared], Taken],
+        absorb: Callable[[Value, Value, Taken, State], State],
+        state: State,
+    ) -> None:
+        """For each chunk of a range: `take(its stage)`, a refill, and `absorb(chunk, visible, taken, state)`.
+
+        `filled` is from `fill`, and `entry` is the one that it left over.
+        """
+        depth, words = len(filled), stage_words(self.keys.dtype.itemsize)
+
+        def step(chunk: Value, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            entry, visible, stage, state = carry
+            memory.await_copies(depth - 1)
+            lanes.sync_warp()  # What the other lanes copied has arrived.
+            taken = take(stages + stage)
+            lanes.sync_warp()  # The stage has been read.
+            bits = self.copy(chunk + depth, entry, stages + stage)
+            entry = self.fetch(chunk + depth + 1)
+            state = absorb(chunk, visible[0], taken, state)
+            return entry, [*visible[1:], bits], lanes.pick(stage == (depth - 1) * words, 0, stage + words), state
+
+        lanes.repeat(*chunks, 1, step, (entry, filled, lanes.i32(0), state))

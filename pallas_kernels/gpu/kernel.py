@@ -50,10 +50,15 @@ class Buffer:
         return len(self.shape)
 
     @property
+    def alignment(self) -> int:
+        """Every run of the last axis starts on a multiple of this many bytes: a power of two, up to 16."""
+        steps = [stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1]
+        return math.gcd(16, self.misalignment, *(step * self.dtype.itemsize for step in steps))
+
+    @property
     def aligned(self) -> bool:
         """See `Global.aligned`."""
-        steps = [stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1]
-        return self.unit_stride and not self.misalignment and all(s * self.dtype.itemsize % 16 == 0 for s in steps)
+        return self.unit_stride and self.alignment == 16
 
     @property
     def unit_stride(self) -> bool:
@@ -186,6 +191,8 @@ class Launcher(abc.ABC):
     passes_sizes: bool
     overlaps: bool
     """A kernel starts while its predecessor runs. In XLA's command buffers it does not, so prefetching only costs."""
+    is_coarse = False
+    """The caller would rather have few kernels than each tuned to its shape."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

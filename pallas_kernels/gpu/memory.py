@@ -26,6 +26,11 @@ def _join(low: Any, high: Any) -> Any:
     return low.view(np.uint32).astype(np.int64) | high.astype(np.int64) << 32
 
 
+def saturate(low: Value, high: Value) -> Value:
+    """The int32 nearest to an int64."""
+    return lanes.pick(high == low >> 31, low, (high >> 31) ^ lanes.INT_MAX)
+
+
 class Pointer(NamedTuple):
     """An address in global memory, as two words so that JAX's 32-bit mode can carry it."""
 
@@ -66,6 +71,12 @@ class Pointer(NamedTuple):
             return [np.where(where, word, *other) for word in words] if other else words
 
         return ptx(asm, *self, where, *defaults, outs=[jnp.int32] * count, twin=twin)
+
+    def load_in_pieces(self, size: int, alignment: int, *, where: Value = True) -> list[Value]:
+        """`load`, from an address that is known only to be a multiple of `alignment`, which is at least 2."""
+        piece = min(size, alignment)
+        words = [word for offset in range(0, size, piece) for word in self.load(piece, offset=offset, where=where)]
+        return words if piece > 2 else [low | high << 16 for low, high in zip(words[::2], words[1::2], strict=True)]
 
     def prefetch(self, *, offset: int = 0, where: Value = True) -> None:
         """Starts bringing a line into L2. That is coherent, so it may precede `await_previous_kernel`."""
@@ -122,7 +133,7 @@ class Global:
     def integer(self, *indices: Value, where: Value = True, other: int = -1) -> Value:
         """One int32 or int64 element, the latter saturated to int32. `other` must be 0 or -1."""
         low, *high = self.at(*indices).load(self.dtype.itemsize, where=where, other=other)
-        return lanes.pick(high[0] == low >> 31, low, (high[0] >> 31) ^ lanes.INT_MAX) if high else low
+        return saturate(low, high[0]) if high else low
 
 
 @dataclasses.dataclass(frozen=True)

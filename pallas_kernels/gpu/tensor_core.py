@@ -16,11 +16,16 @@ from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value, ptx
 
+_BF16 = np.dtype(jnp.bfloat16)
+
+
+def _unpack(words: np.ndarray, half: bool) -> np.ndarray:
+    return words[..., None].view(np.float16).astype(np.float64) if half else packed.unpack_pair(words)
+
 
 def _rows(m: Machine, pairs: Sequence[Any], half: bool = False) -> np.ndarray:
     """For twins: one register per eight columns, of BF16 or else float16, as float64 `[warps, 8, columns]`."""
-    words = np.stack([m.by_warp(pair) for pair in pairs], 1)
-    values = words[..., None].view(np.float16).astype(np.float64) if half else packed.unpack_pair(words)
+    values = _unpack(np.stack([m.by_warp(pair) for pair in pairs], 1), half)
     return values.reshape(-1, len(pairs), 8, 8).transpose(0, 2, 1, 3).reshape(len(values), 8, -1)
 
 
@@ -61,21 +66,23 @@ def publish_operand() -> None:
         ptx("fence.proxy.async.shared::cta;", twin=lambda _: None)
 
 
-def dot_shared(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int) -> list[list[Value]]:
-    """BF16 `left @ right.T` for a warpgroup, as each thread's float32 top and bottom results."""
+def dot_shared(
+    top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int, dtype: np.dtype = _BF16
+) -> list[list[Value]]:
+    """`left @ right.T` for a warpgroup, as the bits of each thread's float32 top and bottom results."""
     if _has_wgmma():
-        return _wgmma(top, bottom, right, n)
+        return _wgmma(top, bottom, right, n, dtype == np.float16)
     mine = right + 4 * (lanes.thread_index() & 31)
     halves: list[list[Value]] = [[], []]
     for first in range(0, n * len(top) * 4, 32 * len(top)):
         columns = [word for i in range(0, len(top), 4) for word in mine.load(first + 32 * i, 4, afresh=True)]
-        for half, results in zip(halves, dot(top, bottom, columns, np.dtype(jnp.bfloat16)), strict=True):
+        for half, results in zip(halves, dot(top, bottom, columns, dtype), strict=True):
             half += results
     return halves
 
 
-def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int) -> list[list[Value]]:
-    groups, outs = len(top), n // 2
+def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int, is_half: bool) -> list[list[Value]]:
+    groups, outs, kind = len(top), n // 2, "f16" if is_half else "bf16"
     accumulators = ", ".join(f"${i}" for i in range(outs))
     # The descriptor: address, 128 bytes between column groups, and the distance between groups of eight rows.
     asm = (
@@ -86,7 +93,7 @@ def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int)
     for step in range(groups // 2):
         left = ", ".join(f"${outs + 1 + half * groups + 2 * step + i}" for i in (0, 1) for half in (0, 1))
         asm += (
-            f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.bf16.bf16 {{{accumulators}}}, {{{left}}}, d,"
+            f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{{accumulators}}}, {{{left}}}, d,"
             f" p{int(step > 0)}, 1, 1, 0; add.u64 d, d, 16;"
         )
     asm += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;}"
@@ -96,14 +103,12 @@ def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int)
         thread = m.thread_index & 127
         words = np.stack([m.shared.read(m.active, address + 4 * (128 * i + thread)) for i in range(n * groups // 32)])
         words = words.reshape(len(words), -1, 128).transpose(1, 0, 2).reshape(-1, n // 8, groups, 8, 4)
-        matrix = packed.unpack_pair(words.transpose(0, 1, 3, 2, 4)).reshape(-1, n, 8 * groups)
-        halves = [
-            (_rows(m, half).reshape(len(matrix), 32, -1) @ matrix.mT).reshape(-1, n // 8, 4, 2)
-            for half in (pairs[:groups], pairs[groups:])
-        ]
+        matrix = _unpack(words.transpose(0, 1, 3, 2, 4), is_half).reshape(-1, n, 8 * groups)
+        lefts = (_rows(m, half, is_half).reshape(len(matrix), 32, -1) for half in (pairs[:groups], pairs[groups:]))
+        halves = [(left @ matrix.mT).astype(np.float32).view(np.int32).reshape(-1, n // 8, 4, 2) for left in lefts]
         return [half[:, j, :, i].ravel() for j in range(n // 8) for half in halves for i in (0, 1)]
 
-    results = ptx(asm, right.address, *top, *bottom, outs=[jnp.float32] * outs, twin=twin)
+    results = ptx(asm, right.address, *top, *bottom, outs=[jnp.int32] * outs, twin=twin)
     return [[x for i, x in enumerate(results) if i & 2 == half] for half in (0, 2)]
 
 

@@ -14,6 +14,7 @@ from pallas_kernels.reference.indexer import for_rank
 from pallas_kernels.topk import config, select
 from pallas_kernels.topk.kernels import Windows
 from pallas_kernels.topk.op import check_scores, check_selection, launch_maxima, new_selection
+from pallas_kernels.topk.tiling import Tiling
 
 
 def _check_layer(out: Any, **arguments: Any) -> None:
@@ -56,7 +57,9 @@ def _launch_best(launcher: Launcher, scores: Buffer, lengths: Buffer, num_candid
     if not out.shape[0]:
         return
     windows = Windows(scores, lengths)
-    block_maxima = launch_maxima(launcher, windows, width, group=BLOCK, direct=0, skewed=False)
+    block_maxima = launch_maxima(
+        launcher, windows, Tiling.of(launcher, rows, rows, width), group=BLOCK, direct=0, skewed=False
+    )
     chosen = config.choose_whole(launcher.device, rows, block_maxima.shape[1])
     launcher.launch(
         kernels.publish_blocks,

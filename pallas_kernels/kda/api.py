@@ -70,7 +70,8 @@ def kda_commit(
     count, is out of range. No two requests may write the same slot.
 
     Args:
-        accepted: `[N]`; from 1 to `T`, counting the bonus token.
+        accepted: `[N]`; from 1 to as many tokens as the scratch holds, counting the bonus token. That may be more
+            than `kda_verify` takes, if another kernel filled the scratch.
         track_slots: `[N]`; a second slot, for a prefix cache. One outside the pool is skipped.
         track_steps: `[N]`; that slot gets the state after this token, counted from 0. One not accepted is skipped.
     """

@@ -6,7 +6,7 @@ from pallas_kernels import checks, scalars
 from pallas_kernels.gpu.kernel import Buffer
 from pallas_kernels.kda import pools
 from pallas_kernels.kda.config import DIM, MAX_TOKENS
-from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights
+from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState, KdaWeights
 
 _BF16, _F32 = ["bfloat16"], ["float32"]
 
@@ -110,11 +110,11 @@ def check_tokens(
     checks.optional("norm_gate", norm_gate, _BF16, *lead, heads, DIM)
     checks.output("out", out, "bfloat16", *lead, heads, DIM, exact=True)
     checks.record("weights", weights, KdaWeights)
-    checks.array("weights.conv", weights.conv, _F32, channels, 4)
-    checks.array("weights.a_log", weights.a_log, _F32, heads)
-    checks.array("weights.dt_bias", weights.dt_bias, _F32, heads * DIM)
-    checks.optional("weights.conv_bias", weights.conv_bias, _F32, channels)
-    checks.optional("weights.norm", weights.norm, _F32, DIM)
+    checks.array("weights.conv", weights.conv, _F32 + _BF16, channels, 4)
+    checks.array("weights.a_log", weights.a_log, _F32 + _BF16, heads)
+    checks.array("weights.dt_bias", weights.dt_bias, _F32 + _BF16, heads * DIM)
+    checks.optional("weights.conv_bias", weights.conv_bias, _F32 + _BF16, channels)
+    checks.optional("weights.norm", weights.norm, _F32 + _BF16, DIM)
     if (norm_gate is None) != (weights.norm is None):
         raise ValueError("norm_gate and weights.norm must be given together, or both be None")
     check_state(state, heads)
@@ -126,15 +126,23 @@ def check_tokens(
     return lead
 
 
-def check_layouts(**arguments: Any) -> None:
-    """What the kernels need beyond shapes and dtypes. Each argument is None, an array or a record."""
-    for name, x in arguments.items():
-        if not isinstance(x, Buffer):
-            members = {} if x is None else vars(x)
-            check_layouts(**{f"{name}.{key}": y for key, y in members.items() if key not in ("a_log", "beta")})
-            continue
-        checks.aligned(name, x)
-        if name.endswith("recurrent") and x.strides[-2] != DIM:
-            raise ValueError(f"{name} must have contiguous [V, K] matrices, got strides {x.strides}")
-        if name in ("qkv", "gate") and x.shape[1] > 1 and x.strides[1] >= 2**30:
-            raise ValueError(f"{name} must have a request's tokens under 2 GiB apart, got strides {x.strides}")
+def check_inputs(qkv: Buffer, gate: Buffer, norm_gate: Buffer | None, weights: KdaWeights) -> None:
+    """What the kernels need beyond shapes and dtypes. Projections are slices of a wider one, at any offset."""
+    for name, x in dict(qkv=qkv, gate=gate, norm_gate=norm_gate).items():
+        if x is not None:
+            checks.unit_stride(name, x)
+            if x.shape[1] > 1 and x.strides[1] >= 2**30:
+                raise ValueError(f"{name} must have a request's tokens under 2 GiB apart, got strides {x.strides}")
+    for name, x in vars(weights).items():
+        if x is not None and name != "a_log":  # A thread reads four elements at once.
+            checks.aligned(f"weights.{name}", x, 4 * x.dtype.itemsize)
+
+
+def check_pools(**records: KdaState | KdaScratch | None) -> None:
+    """Likewise."""
+    for owner, record in records.items():
+        for name, x in vars(record).items() if record else ():
+            if name != "beta":
+                checks.aligned(f"{owner}.{name}", x)
+            if name == "recurrent" and x.strides[-2] != DIM:
+                raise ValueError(f"{owner}.{name} must have contiguous [V, K] matrices, got strides {x.strides}")

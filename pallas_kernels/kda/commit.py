@@ -12,11 +12,12 @@ from jax.experimental import pallas as pl
 from pallas_kernels.gpu import floats, lanes
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
-from pallas_kernels.gpu.memory import Global
+from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree
+from pallas_kernels.indices import Indices
 from pallas_kernels.kda import pools, recurrence
-from pallas_kernels.kda.config import DIM, Config
+from pallas_kernels.kda.config import DIM, MAX_TOKENS, Config
 from pallas_kernels.kda.pools import Entry, Requests
 from pallas_kernels.records import KdaRing, KdaScratch, KdaState
 
@@ -36,7 +37,7 @@ class _Target:
 
 
 def shared_words(scratch: KdaScratch, steps: int) -> dict[str, int]:
-    return {"tokens": steps * recurrence.TOKEN_WORDS} if isinstance(scratch, KdaRing) else {}
+    return {"tokens": min(steps, MAX_TOKENS) * recurrence.TOKEN_WORDS} if isinstance(scratch, KdaRing) else {}
 
 
 def _copy_window(thread: Value, heads: int, head: Value, source: Global, target: Global, where: Value) -> None:
@@ -63,8 +64,11 @@ def _replay(
     states: Global,
     targets: list[_Target],
 ) -> None:
+    """Takes the tokens in runs of as many as shared memory stages at once."""
     lane, last = block.thread & 31, targets[-1]
-    turns = [start + (block.thread >> 5) for start in range(0, steps, share.config.threads // 32)]
+
+    def staged_at(token: Value) -> Shared:
+        return block.shared.tokens + (token & MAX_TOKENS - 1 if steps > MAX_TOKENS else token) * recurrence.TOKEN_WORDS
 
     def fetch(token: Value) -> list[list[Value]]:
         sizes = (ring.k, 8), (ring.v, 8), (ring.log_decay, 16)
@@ -72,7 +76,7 @@ def _replay(
         return [*vectors, ring.beta.at(row, head, token).load(4, where=token <= last.step)]
 
     def stage(token: Value, k: list[Value], v: list[Value], log_decay: list[Value], beta: list[Value]) -> None:
-        staged, key = block.shared.tokens + token * recurrence.TOKEN_WORDS, Floats.unpack(k)
+        staged, key = staged_at(token), Floats.unpack(k)
         staged.store(recurrence.K + 4 * lane, *(key * recurrence.reciprocal_norms([key])).words)
         staged.store(recurrence.V + 4 * lane, *Floats.unpack(v).words)
         staged.store(recurrence.DECAY + 4 * lane, *floats.exp(Floats(log_decay)).words)
@@ -81,20 +85,26 @@ def _replay(
     def place(target: _Target) -> Any:
         return share.within(states[target.slot.index][head])
 
-    records = list(map(fetch, turns))
-    fetched = share.fetch(place(last), True)
-    for token, record in zip(turns, records, strict=True):
-        pl.when(token <= last.step)(functools.partial(stage, token, *record))
-    lanes.sync_block()  # The tokens are staged.
+    def advance(token: Value, rows: recurrence.Rows) -> recurrence.Rows:
+        return share.advance(rows, staged_at(token))
 
-    def advance(t: Value, rows: recurrence.Rows) -> recurrence.Rows:
-        return share.advance(rows, block.shared.tokens + t * recurrence.TOKEN_WORDS)
-
-    rows, done = share.widen(fetched), 0
-    for target in targets:
-        stop = lanes.pick(target.slot.exists, target.step + 1, 0)
-        rows, done = lanes.repeat(done, stop, 1, advance, rows), stop
-        share.store(place(target), rows, target.slot.exists)
+    rows: recurrence.Rows = []
+    for first in range(0, steps, MAX_TOKENS):
+        end = min(first + MAX_TOKENS, steps)
+        turns = [start + (block.thread >> 5) for start in range(first, end, share.config.threads // 32)]
+        records = list(map(fetch, turns))
+        if first:
+            lanes.sync_block()  # The previous run has been read.
+        else:
+            fetched = share.fetch(place(last), True)
+        for token, record in zip(turns, records, strict=True):
+            pl.when(token <= last.step)(functools.partial(stage, token, *record))
+        lanes.sync_block()  # The tokens are staged.
+        rows, done = rows or share.widen(fetched), first
+        for target in targets:
+            stop = lanes.pick(target.slot.exists, lanes.clamp(target.step + 1, first, end), first)
+            rows, done = lanes.repeat(done, stop, 1, advance, rows), stop
+            share.store(place(target), rows, target.slot.exists & lanes.below(target.step - first, end - first))
 
 
 def kda_commit(
@@ -103,7 +113,7 @@ def kda_commit(
     state: KdaState,
     scratch: KdaScratch,
     requests: Requests,
-    accepted: Global,
+    accepted: Indices,
     tracking: Tracking | None,
     layers: int,
     heads: int,

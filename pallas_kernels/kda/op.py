@@ -5,7 +5,8 @@ from typing import Any
 import jax
 
 from pallas_kernels import checks, reference, scalars
-from pallas_kernels.gpu.kernel import Buffer, Launcher
+from pallas_kernels.gpu.kernel import Buffer, Launcher, elementwise
+from pallas_kernels.indices import Indices
 from pallas_kernels.kda import arguments, commit, config, output, pools, step, tokens
 from pallas_kernels.op import Empty, Op, no_results
 from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState, KdaWeights
@@ -50,24 +51,25 @@ def _step(
 ) -> None:
     if not requests.count:
         return
-    arguments.check_layouts(
-        qkv=qkv, gate=gate, norm_gate=norm_gate, weights=weights, state=state, scratch=scratch, out=out
-    )
+    arguments.check_inputs(qkv, gate, norm_gate, weights)
+    arguments.check_pools(state=state, scratch=scratch)
+    checks.aligned("out", out)
     count, heads = qkv.shape[1] if scratch else 1, gate.shape[-2]
     units = launcher.blocks(requests.count) * heads
-    norm = output.Norm(norm_gate, weights.norm, float(norm_eps)) if norm_gate else None
+    norm = output.Norm(norm_gate, weights.norm, float(norm_eps), norm_gate.alignment) if norm_gate else None
     meet = step.parts_meet(norm, scratch)
     chosen = config.for_step(launcher.device, units, count, _kind(scratch, chunked), launcher.overlaps, meet)
     cluster = chosen.parts if meet else 1
+    alignment = min(qkv.alignment, gate.alignment)
     weights = KdaWeights(weights.conv, weights.a_log, weights.dt_bias, weights.conv_bias)
     launcher.launch(
         step.kda_step,
         dict(
-            inputs=tokens.Inputs(qkv, gate, beta, weights, count, heads, lower_bound, round_conv),
+            inputs=tokens.Inputs(qkv, gate, beta, weights, count, heads, lower_bound, round_conv, alignment),
             norm=norm,
             state=state,
             scratch=scratch,
-            requests=requests,
+            requests=elementwise(requests),
             layer=scalars.operand(layer),
             out=out,
             config=chosen,
@@ -133,22 +135,19 @@ def _launch_commit(
 ) -> None:
     if not slots.shape[0]:
         return
-    arguments.check_layouts(state=state, scratch=scratch)
+    arguments.check_pools(state=state, scratch=scratch)
     depth, heads = state.conv.shape[0] if pools.has_layers(state) else 1, state.recurrent.shape[-3]
     held = scratch.recurrent.shape[-4] if isinstance(scratch, KdaSnapshots) else scratch.k.shape[-2]
-    steps, units = (
-        min(held, scratch.conv.shape[-3], config.MAX_TOKENS),
-        launcher.blocks(slots.shape[0]) * depth * heads,
-    )
+    steps, units = min(held, scratch.conv.shape[-3]), launcher.blocks(slots.shape[0]) * depth * heads
     chosen = config.for_commit(launcher.device, units, _kind(scratch))
     launcher.launch(
         commit.kda_commit,
         dict(
             state=state,
             scratch=scratch,
-            requests=pools.Requests(slots, scratch_rows, ring_rows),
-            accepted=accepted,
-            tracking=track_slots and commit.Tracking(track_slots, track_steps),
+            requests=pools.Requests(*map(Indices.of, (slots, scratch_rows, ring_rows))),
+            accepted=Indices.of(accepted),
+            tracking=track_slots and commit.Tracking(*map(Indices.of, (track_slots, track_steps))),
             layers=depth,
             heads=heads,
             steps=steps,

@@ -16,6 +16,8 @@ class Norm:
     gate: Any
     weight: Any
     eps: float = static()
+    alignment: int = static()
+    """Of the rows of `gate`, in bytes."""
 
 
 def shared_words(config: Config, tokens: int, norm: Norm | None) -> dict[str, int]:
@@ -25,11 +27,15 @@ def shared_words(config: Config, tokens: int, norm: Norm | None) -> dict[str, in
 def fetch_norm(block: Block, config: Config, tokens: int, norm: Norm, request: Value, head: Value) -> None:
     """Each thread copies what it will need to shared memory, which leaves the registers to the recurrence."""
     lane = block.thread & 31
-    block.shared.norm.copy_from(4 * block.thread, norm.weight.at(4 * lane), 16)
+    block.shared.norm.copy_from(4 * block.thread, norm.weight.at(4 * lane), 4 * norm.weight.dtype.itemsize)
     for start in range(0, tokens, config.threads // 32):
         token = start + (block.thread >> 5)
         index, source = 4 * config.threads + token * (DIM // 2) + 2 * lane, norm.gate.at(request, token, head, 4 * lane)
-        block.shared.norm.copy_from(index, source, 8, where=token < tokens)
+        if norm.alignment >= 8:
+            block.shared.norm.copy_from(index, source, 8, where=token < tokens)
+        else:
+            words = source.load_in_pieces(8, norm.alignment, where=token < tokens)
+            block.shared.norm.store(index, *words, where=token < tokens)
     memory.commit_copies()
 
 
@@ -48,7 +54,9 @@ def write(
         if norm:
             mean = floats.fma(floats.sum_lanes(floats.dots([values], [values]), 32), 1 / DIM, norm.eps)
             gate = Floats.unpack(block.shared.norm.load(4 * config.threads + token * (DIM // 2) + 2 * lane, 2))
-            weight = Floats(block.shared.norm.load(4 * block.thread, 4))
+            weight = floats.widen(
+                block.shared.norm.load(4 * block.thread, norm.weight.dtype.itemsize), norm.weight.dtype
+            )
             values = values * floats.reciprocal_root(mean) * weight * floats.sigmoid(gate)
         out.at(token, head, 4 * lane).store(8, [lanes.pick(live, x, 0) for x in values.pack()], where=owner == part)
 

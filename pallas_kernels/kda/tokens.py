@@ -4,6 +4,7 @@ The four warps of a warpgroup take q, k, v and the gates, with four channels a l
 consecutive runs of tokens. All warps issue the same loads before they part ways.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -36,10 +37,28 @@ class Inputs:
     heads: int = static()
     lower_bound: float | None = static()
     round_conv: bool = static()
+    alignment: int = static()
+    """Of the rows of both `qkv` and `gate`, in bytes."""
 
 
 def _either(condition: Value, a: Pointer, b: Pointer) -> Pointer:
     return Pointer(*(lanes.pick(condition, x, y) for x, y in zip(a, b, strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fetched:
+    """A few float32 or BF16 elements. Widening waits for them, so it is left until they are needed."""
+
+    words: list[Value]
+    dtype: np.dtype
+    count: int
+
+    def widen(self) -> Floats:
+        return floats.widen(self.words, self.dtype)[: self.count]
+
+
+def _fetch(array: Global, index: Value, count: int, where: Value, other: Value = None) -> _Fetched:
+    return _Fetched(array.at(index).load(count * array.dtype.itemsize, where=where, other=other), array.dtype, count)
 
 
 class Preparer:
@@ -71,21 +90,26 @@ class Preparer:
         source = _either(convolves, x.qkv.at(request, 0, self.channel), x.gate.at(request, 0, self.head, 4 * self.lane))
         stride = lanes.pick(convolves, x.qkv.strides[1], x.gate.strides[1])
         self.raw = [
-            source.advance(self.first + i, stride).load(8, where=lanes.below(self.first + i, x.tokens))
+            source.advance(self.first + i, stride).load_in_pieces(
+                8, x.alignment, where=lanes.below(self.first + i, x.tokens)
+            )
             for i in range(-3, self.count)
         ]
-        taps = [weights.conv.at(self.channel + i).load(16, where=convolves) for i in range(4)]
-        self.taps = [Floats(list(words)) for words in zip(*taps, strict=True)]
-        if weights.conv_bias is None:
-            self.bias = Floats(weights.dt_bias.at(self.gate_channel).load(16, where=~convolves, other=0))
-        else:
-            bias = _either(convolves, weights.conv_bias.at(self.channel), weights.dt_bias.at(self.gate_channel))
-            self.bias = Floats(bias.load(16))
-        self.a_log = Floats(weights.a_log.at(self.head).load(4))
+        self.taps = [_fetch(weights.conv, self.channel + i, 4, convolves) for i in range(4)]
+        self.conv_bias, self.dt_bias = self._fetch_biases(convolves)
+        self.a_log = _fetch(weights.a_log, self.head, 1, True)
         self.has_beta = ~convolves & (self.lane < lanes.least(self.count, x.tokens - self.first))
-        self.beta = x.beta.at(request, self.first + self.lane, self.head).load(
-            x.beta.dtype.itemsize, where=self.has_beta
-        )
+        self.beta = _fetch(x.beta[request][self.first + self.lane], self.head, 1, self.has_beta)
+
+    def _fetch_biases(self, convolves: Value) -> tuple[_Fetched, _Fetched]:
+        """A warp needs only one of the two, so they share registers if they can."""
+        conv, gate = self.inputs.weights.conv_bias, self.inputs.weights.dt_bias
+        if conv is None:
+            return (_fetch(gate, self.gate_channel, 4, ~convolves, other=0),) * 2
+        if conv.dtype == gate.dtype:
+            either = _either(convolves, conv.at(self.channel), gate.at(self.gate_channel))
+            return (_Fetched(either.load(4 * conv.dtype.itemsize), conv.dtype, 4),) * 2
+        return _fetch(conv, self.channel, 4, convolves), _fetch(gate, self.gate_channel, 4, ~convolves)
 
     def fetch_history(self, history: Global, where: Value) -> None:
         """Starts the loads of the inputs from before the first token."""
@@ -122,10 +146,11 @@ class Preparer:
 
         def convolve() -> None:
             raw = list(map(Floats.unpack, self._inputs()))
-            results = []
+            taps = [Floats(list(tap)) for tap in zip(*(channel.widen().words for channel in self.taps), strict=True)]
+            bias, results = self.conv_bias.widen(), []
             for i in range(self.count):
-                total = self.bias
-                for tap, x in zip(self.taps, raw[i:], strict=False):
+                total = bias
+                for tap, x in zip(taps, raw[i:], strict=False):
                     total = floats.fma(tap, x, total)
                 result = total * floats.sigmoid(total)
                 pairs, token = result.pack(), self.first + i
@@ -142,16 +167,15 @@ class Preparer:
                 self._put(i, result * factors[i])
 
         def gates() -> None:
-            rate, bound = floats.exp(self.a_log), self.inputs.lower_bound
+            rate, bias, bound = floats.exp(self.a_log.widen()), self.dt_bias.widen(), self.inputs.lower_bound
             for i in range(self.count):
-                z, token = Floats.unpack(self.raw[3 + i]) + self.bias, self.first + i
+                z, token = Floats.unpack(self.raw[3 + i]) + bias, self.first + i
                 log_decay = floats.softplus(z) * (rate * -1.0) if bound is None else floats.sigmoid(z * rate) * bound
                 if ring:
                     mine = self._records(token, row.exists)
                     record(ring.log_decay, token, 4 * self.lane).store(16, log_decay.words, where=mine)
                 self._put(i, floats.exp(log_decay))
-            logit = Floats(self.beta) if self.inputs.beta.dtype == np.float32 else Floats.unpack(self.beta)[0]
-            beta, token = floats.sigmoid(logit).words, self.first + self.lane
+            beta, token = floats.sigmoid(self.beta.widen()).words, self.first + self.lane
             self.block.shared.tokens.store(token * recurrence.TOKEN_WORDS + recurrence.BETA, *beta, where=self.has_beta)
             if ring:
                 record(ring.beta, token).store(4, beta, where=self._records(token, row.exists & self.has_beta))

@@ -1,5 +1,6 @@
 """The kernels of `top_k`: one selection by a block or a cluster per row, after group maxima for the longest rows."""
 
+import functools
 from typing import Any
 
 from jax.experimental import pallas as pl
@@ -14,6 +15,7 @@ from pallas_kernels.records import Table
 from pallas_kernels.topk import maxima, select
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.keys import Row
+from pallas_kernels.topk.tiling import Tile, for_row
 
 
 @pytree
@@ -48,10 +50,10 @@ class Windows:
 
 
 def group_maxima(
-    block: Block, *, windows: Windows, out: Global, group: int, direct: int, skewed: bool, parts: int
+    block: Block, *, windows: Windows, out: Global, group: int, direct: int, skewed: bool, parts: int, tile: Tile
 ) -> None:
     """Of the rows that are longer than `direct`. Groups count from the row's start, or if `skewed` from `Row.base`."""
-    index = lanes.divide(block.index, parts)
+    index = lanes.divide(block.index, parts) + (tile[0] if tile else 0)
     windows.prefetch(index)
     lanes.await_previous_kernel()
     scores = windows.row(index) if skewed else Row.unskewed(windows.scores, index, windows.span(index)[1])
@@ -60,8 +62,13 @@ def group_maxima(
     )
 
 
-def top_k(
+def top_k(block: Block, *, tile: Tile, **operands: Any) -> None:
+    for_row(tile, block.index, functools.partial(_select_row, block, **operands))
+
+
+def _select_row(
     block: Block,
+    index: Value,
     *,
     windows: Windows,
     best: Global | None,
@@ -71,7 +78,6 @@ def top_k(
     config: Config,
 ) -> None:
     """The outputs are indices, slots and values."""
-    index = block.index
     windows.prefetch(index)
     select.prepare(block, config)
     lanes.await_previous_kernel()

@@ -3,10 +3,11 @@
 from typing import Any
 
 from pallas_kernels import checks, reference, tables
-from pallas_kernels.gpu.kernel import Buffer, Launcher
+from pallas_kernels.gpu.kernel import Buffer, Launcher, elementwise
 from pallas_kernels.op import Empty, Op
 from pallas_kernels.records import Selection, Table
 from pallas_kernels.topk import config, kernels, maxima, select
+from pallas_kernels.topk.tiling import Tiling
 
 SCORE_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -35,15 +36,14 @@ def output_rows(*outputs: Buffer | None) -> int:
     return max(x.shape[0] for x in outputs if x is not None)
 
 
-def launch_maxima(launcher: Launcher, windows: kernels.Windows, longest: int, **options: Any) -> Buffer:
+def launch_maxima(launcher: Launcher, windows: kernels.Windows, tiling: Tiling, **options: Any) -> Buffer:
     """`options` are those of `kernels.group_maxima`."""
     rows = windows.scores.shape[0]
-    out = maxima.allocate(launcher, rows, longest, options["group"], windows.scores.dtype)
-    parts = maxima.parts(launcher.device, rows, longest)
-    operands = dict(windows=windows, out=out, parts=parts, **options)
-    launcher.launch(
-        kernels.group_maxima, operands, writes=[out], grid=launcher.blocks(rows) * parts, threads=maxima.THREADS
-    )
+    out = maxima.allocate(launcher, rows, tiling.longest, options["group"], windows.scores.dtype)
+    parts = maxima.parts(launcher.device, tiling.rows, tiling.longest)
+    for tile in tiling.tiles:
+        operands = dict(windows=windows, out=out, parts=parts, tile=tile, **options)
+        launcher.launch(kernels.group_maxima, operands, writes=[out], grid=tiling.grid * parts, threads=maxima.THREADS)
     return out
 
 
@@ -84,18 +84,17 @@ def _launch(
     if not output_rows(*outputs):
         return
 
-    longest = width + (0 if scores.aligned and starts is None else 7)
-    chosen = config.choose(launcher.device, rows, longest, k)
-    windows, best = kernels.Windows(scores, lengths, starts, table and tables.operand(table)), None
+    longest = min(width, tables.capacity(table) if table else width) + (0 if scores.aligned and starts is None else 7)
+    tiling = Tiling.of(launcher, rows, output_rows(*outputs), longest, coarse=launcher.is_coarse)
+    chosen, best = config.choose(launcher.device, tiling.rows, tiling.longest, k), None
+    windows = kernels.Windows(scores, elementwise(lengths), elementwise(starts), table and tables.operand(table))
     if chosen.group and not chosen.fused:
-        best = launch_maxima(launcher, windows, longest, group=chosen.group, direct=chosen.direct, skewed=True)
-    launcher.launch(
-        kernels.top_k,
-        dict(windows=windows, best=best, offsets=offsets, outputs=outputs, k=k, config=chosen),
-        writes=outputs,
-        grid=launcher.blocks(output_rows(*outputs)),
-        **select.resources(chosen, k),
-    )
+        best = launch_maxima(launcher, windows, tiling, group=chosen.group, direct=chosen.direct, skewed=True)
+    operands = dict(windows=windows, best=best, offsets=elementwise(offsets), outputs=outputs, k=k, config=chosen)
+    for tile in tiling.tiles:
+        launcher.launch(
+            kernels.top_k, operands | dict(tile=tile), writes=outputs, grid=tiling.grid, **select.resources(chosen, k)
+        )
 
 
 def _results(empty: Empty, /, scores: Any, k: int, return_values: bool, table: Table | None, **_: Any) -> Any:
