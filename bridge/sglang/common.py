@@ -1,14 +1,43 @@
 """What all adapters share."""
 
+import dataclasses
 from typing import Any
+
+import torch
 
 KERNELS: dict[str, Any] = {"implementation": "pallas"}
 """SGLang's own kernels are a better fallback than XLA."""
 
 
-def require(condition: Any, what: str) -> None:
-    if not condition:
-        raise ValueError(f"pallas-kernels needs {what}")
+@dataclasses.dataclass(frozen=True)
+class Server:
+    """What warming up needs to know."""
+
+    backends: list[Any]
+    """Every attention back end of the target model, with those inside the hybrid ones."""
+    modules: list[Any]
+    """The model's."""
+    config: Any
+    """The text model's, from Transformers."""
+    req_to_token: torch.Tensor
+    most_requests: int
+    most_rows: int
+    """In a prefill batch."""
+    most_tokens: int
+    """In the cache."""
+
+    def backend(self, class_name: str) -> Any:
+        """The back end that is of this class, or None."""
+        return next((x for x in self.backends if class_name in [kind.__name__ for kind in type(x).__mro__]), None)
+
+    def blank(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        """Zeros, whose rows share their memory."""
+        return self.req_to_token.new_zeros(shape[-1:], dtype=dtype).expand(shape)
+
+
+def doublings(most: int) -> list[int]:
+    """The powers of two below `most`, and that."""
+    return [*(1 << i for i in range((most - 1).bit_length())), most]
 
 
 def rows_each(rows: int, promised: int) -> int:

@@ -1,4 +1,4 @@
-"""SGLang's two fused KDA verify kernels, and its two ways to commit."""
+"""SGLang's two fused KDA verify kernels, and its two ways to commit. The plugin hooks only the latter."""
 
 import math
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.sglang.common import KERNELS, require
+from pallas_kernels.bridge.hooks import require
+from pallas_kernels.bridge.sglang.common import KERNELS
 from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState, KdaWeights
 
 _DIM = 128
@@ -24,7 +25,7 @@ def _joined(axis: int, *thirds: Tensor) -> Tensor:
     return first.as_strided(shape, first.stride())
 
 
-def _scratch(states: Any, windows: Any, k: Any, v: Any, log_decay: Any, beta: Any) -> KdaScratch:
+def scratch_of(states: Any, windows: Any, k: Any, v: Any, log_decay: Any, beta: Any) -> KdaScratch:
     return KdaSnapshots(states, windows) if k is None else KdaRing(k, v, log_decay, beta, windows)
 
 
@@ -64,7 +65,7 @@ def fused_kda_decode_mtp_dspark(
         by_request(_joined(2, x_q, x_k, x_v)).flatten(2), by_request(g), by_request(beta),
         KdaWeights(_joined(0, w_q, w_k, w_v), A_log.view(-1), dt_bias.view(-1), None, onorm_weight),
         KdaState(recurrent_state, _joined(-2, cs_q, cs_k, cs_v).mT), ssm_state_indices[:requests],
-        _scratch(intermediate_ssm, windows, replayssm_rawk, replayssm_rawv, replayssm_g, replayssm_beta),
+        scratch_of(intermediate_ssm, windows, replayssm_rawk, replayssm_rawv, replayssm_g, replayssm_beta),
         lower_bound=lower_bound, scratch_rows=intermediate_state_indices, ring_rows=replayssm_ring_indices,
         norm_gate=None if onorm_gate is None else by_request(onorm_gate), norm_eps=onorm_eps or 1e-5,
         round_conv=False, **KERNELS,
@@ -92,7 +93,7 @@ def fused_kda_conv_gating_verify(
     return api.kda_verify(
         mixed_qkv.unflatten(0, shape[:2]), a.reshape(*shape, _DIM), b.reshape(shape),
         KdaWeights(conv_weight, A_log.view(-1), dt_bias.view(-1), conv_bias), KdaState(ssm_states, conv_state.mT),
-        cache_indices[: shape[0]], _scratch(intermediate_states_buffer, intermediate_conv_window.mT, *ring),
+        cache_indices[: shape[0]], scratch_of(intermediate_states_buffer, intermediate_conv_window.mT, *ring),
         lower_bound=lower_bound, scratch_rows=intermediate_state_indices,
         ring_rows=ring_indices if cache_ring else None, **KERNELS,
     )[0].view(1, -1, num_v_heads, _DIM)

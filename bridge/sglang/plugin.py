@@ -1,94 +1,162 @@
-"""The `sglang.srt.plugins` entry point: it puts the adapters round SGLang's functions, if it is asked to."""
+"""The SGLang plugin: decides what to hook, warms up before traffic, and reports what it has served."""
 
+import dataclasses
 import functools
 import importlib
 import importlib.metadata
+import inspect
 import logging
 import os
+import pkgutil
+import time
 from collections.abc import Callable
 from typing import Any
 
-from pallas_kernels.bridge.sglang import indexers, kda, minimax, selection
+import torch
 
-SETTING, VERSION = "PALLAS_KERNELS_SGLANG", "1.0.1"
-_KERNELS, _ATTENTION = "sglang.kernels.ops", "sglang.srt.layers.attention"
+from pallas_kernels.bridge import dispatch, loading
+from pallas_kernels.bridge.hooks import Hook
+from pallas_kernels.bridge.sglang import families, warming
+from pallas_kernels.bridge.warm import warm_up
+from pallas_kernels.dispatch import forced_target
+from pallas_kernels.gpu import unstable
+from pallas_kernels.plugins import SGLANG_SETTING as SETTING
+from pallas_kernels.plugins import asked_of_sglang
+
+VERSION, ANY_VERSION = "1.0.1", "PALLAS_KERNELS_SGLANG_ANY_VERSION"
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_TIMED_GPUS = "H100", "H200", "H800"
 
 logger = logging.getLogger(__name__)
-_handed_back: set[str] = set()
 
 
-def _in(module: str, *adapters: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    return {f"{module}.{adapter.__name__}": adapter for adapter in adapters}
+def _parameters(function: Callable[..., Any]) -> list[tuple[Any, ...]]:
+    return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
 
 
-TARGETS: dict[str, dict[str, Callable[..., Any]]] = {
-    "indexer": _in(f"{_ATTENTION}.dsv4.v41_indexer", indexers.make_full_topk_indexer, indexers.make_candidate_indexer),
-    "scorer": _in(f"{_KERNELS}.attention.dsv4.fp4_indexer", selection.fp4_index_logits_paged),
-    "topk": _in(
-        f"{_KERNELS}.attention.dsv4.topk", selection.topk_transform_paged_v2, selection.topk_transform_ragged_v2
-    )
-    | _in(f"{_KERNELS}.attention.deep_select", selection.topk_page_transform),
-    "minimax": _in(
-        f"{_KERNELS}.attention.minimax_sparse.decode.flash_with_topk_idx", minimax.flash_decode_with_topk_idx
-    )
-    | {f"{_ATTENTION}.minimax_sparse_ops.indexer_cp.MiniMaxIndexerCP.__call__": minimax.indexer_cp_call},
-    "kda": _in(f"{_KERNELS}.attention.kda_decode_mtp", kda.fused_kda_decode_mtp_dspark)
-    | _in(f"{_KERNELS}.attention.linear.fused_kda_conv_recurrent_verify", kda.fused_kda_conv_gating_verify)
-    | _in(f"{_KERNELS}.attention.linear.kda_replayssm_spec_decode", kda.commit_kda_replayssm_after_verify)
-    | _in(f"{_KERNELS}.mamba.mamba_state_scatter_triton", kda.scatter_mamba_states_after_mtp_verify),
-}
-
-
-def _around(ours: Callable[..., Any]) -> Callable[..., Any]:
-    def hook(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _mismatch(family: families.Family) -> str | None:
+    """Why SGLang's functions are not those that the family's adapters were written for."""
+    for target, hook in family.hooks.items():
         try:
-            return ours(*args, **kwargs)
-        except (ValueError, TypeError) as reason:
-            if ours.__name__ not in _handed_back:
-                _handed_back.add(ours.__name__)
-                logger.warning("%s hands some calls back to SGLang, the first because: %s", ours.__name__, reason)
-        return original(*args, **kwargs)
-
-    return hook
+            if _parameters(pkgutil.resolve_name(target)) != _parameters(hook.adapter):
+                return f"{target} has another signature"
+        except Exception as error:  # Importing a module for other hardware can raise anything.
+            return f"{target} cannot be imported ({error!r})"
+    return None
 
 
-class _Backed:
-    """One of our indexer objects, with SGLang's behind it for whatever ours lacks or refuses."""
+@dataclasses.dataclass
+class Plugin:
+    """One process's hooks."""
 
-    def __init__(self, ours: Any, theirs: Any) -> None:
-        self._ours, self._theirs = ours, theirs
+    hooked: dict[str, families.Family]
+    left_out: dict[str, str]
+    """Families that were asked for, each with the reason."""
+    by_name: bool
+    originals: dict[str, Any] = dataclasses.field(default_factory=dict)
+    kernels_when_warm: int | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._ours if hasattr(self._ours, name) else self._theirs, name)
-        if callable(found) and hasattr(self._ours, name):
-            return functools.partial(_around(found), getattr(self._theirs, name))
-        return found
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why every call is handed back. It waits for the first call, by when the process has chosen its GPU."""
+        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        if (found := dispatch.obstacle_on(device)) or self.by_name:
+            return found
+        target = dispatch.target_of(device)
+        assert target
+        if any(name in target.device.name for name in _TIMED_GPUS):
+            return None
+        return f"the kernels have never been timed on {target.device.name}; name families in {SETTING} to use them"
+
+    def _around(self, hook: Hook, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not self.obstacle:
+            return hook(original, *args, **kwargs)
+        return hook.hand_back(self.obstacle, original, *args, **kwargs)
+
+    def register(self) -> None:
+        """SGLang applies the hooks once every plugin has registered its own."""
+        registry = importlib.import_module("sglang.srt.plugins.hook_registry")
+        add, kinds = registry.HookRegistry.register, registry.HookType
+        for family in self.hooked.values():
+            for target, hook in family.hooks.items():
+                self.originals[target] = pkgutil.resolve_name(target)
+                add(target, functools.partial(self._around, hook), kinds.AROUND)
+        add(f"{_SCHEDULER}.get_init_info", self.get_ready, kinds.BEFORE)
+        add(f"{_SCHEDULER}.get_internal_state", self._add_report, kinds.AFTER)
+
+    def get_ready(self, scheduler: Any) -> None:
+        """Runs in each scheduler, after the graphs are captured and before the server accepts requests."""
+        if self.kernels_when_warm is not None:
+            return
+        if missed := [
+            target for target, original in self.originals.items() if pkgutil.resolve_name(target) is original
+        ]:
+            logger.error("SGLang did not apply these hooks of pallas-kernels: %s", ", ".join(missed))
+        began = time.monotonic()
+        if not self.obstacle:
+            self._warm_up(scheduler)
+        self.kernels_when_warm, seconds = len(loading.entries), time.monotonic() - began
+        logger.warning("pallas-kernels is ready, after warming up for %.0f s: %s", seconds, self.report())
+
+    def _warm_up(self, scheduler: Any) -> None:
+        def attempt(name: str, work: Callable[[], object]) -> None:
+            try:
+                work()
+            except Exception as error:  # The price is a pause at the first such call, so the server goes on.
+                logger.warning("pallas-kernels could not warm up %s: %r", name, error, exc_info=True)
+
+        def plan(name: str) -> None:
+            attempt(name, lambda: self.hooked[name].warm_up(warming.describe(scheduler)))
+
+        with torch.no_grad():
+            warm_up(plan, self.hooked, progress=False)
+        if self.report()["calls"] or scheduler.tp_worker.model_runner.decode_cuda_graph_runner is None:
+            attempt("batches beyond the graphs", lambda: warming.step_beyond_the_graphs(scheduler))
+
+    def report(self) -> dict[str, Any]:
+        hooks = {hook.name: hook for family in self.hooked.values() for hook in family.hooks.values()}
+        return dict(
+            calls={name: hook.tally for name, hook in hooks.items() if hook.served or hook.handed_back},
+            left_out=self.left_out,
+            kernels=len(loading.entries),
+            compiled_in_traffic=0 if self.kernels_when_warm is None else len(loading.entries) - self.kernels_when_warm,
+        )
+
+    def _add_report(self, reply: Any, *_: Any, **__: Any) -> None:
+        reply.internal_state["pallas_kernels"] = self.report()
 
 
-def _around_factory(ours: Callable[..., Any]) -> Callable[..., Any]:
-    def hook(original: Callable[..., Any], /, **kwargs: Any) -> Any:
-        theirs = original(**kwargs)
-        if (made := _around(ours)(lambda **_: theirs, **kwargs)) is theirs:
-            return theirs
-        return tuple(map(_Backed, made, theirs)) if isinstance(made, tuple) else _Backed(made, theirs)
-
-    return hook
+def _wanted(asked: str) -> dict[str, families.Family]:
+    known = families.make()
+    names = list(known) if asked == "1" else [name.strip() for name in asked.split(",")]
+    if not known.keys() >= set(names):
+        raise ValueError(f"{SETTING} must be 0, 1 or some of {','.join(known)}, got {asked!r}")
+    return {name: known[name] for name in names}
 
 
-def register() -> None:
-    """`PALLAS_KERNELS_SGLANG` is 1 for every family of `TARGETS`, or names some with commas between."""
-    asked = os.environ.get(SETTING, "").strip()
-    if asked in ("", "0"):
-        return
-    families = list(TARGETS) if asked == "1" else [name.strip() for name in asked.split(",")]
-    if not TARGETS.keys() >= set(families):
-        raise ValueError(f"{SETTING} must be 0, 1 or some of {','.join(TARGETS)}, got {asked!r}")
+def _obstacle() -> str | None:
+    """Why nothing is to be hooked."""
     if (found := importlib.metadata.version("sglang")).partition("+")[0] != VERSION:
-        logger.warning("pallas-kernels replaces nothing: it knows SGLang %s, and this is %s", VERSION, found)
-        return
-    hooks = importlib.import_module("sglang.srt.plugins.hook_registry")
-    for family in families:
-        for target, adapter in TARGETS[family].items():
-            hook = (_around_factory if family == "indexer" else _around)(adapter)
-            hooks.HookRegistry.register(target, hook, hooks.HookType.AROUND)
-        logger.warning("pallas-kernels replaces %s", ", ".join(TARGETS[family]))
+        if os.environ.get(ANY_VERSION) != "1":
+            return f"it knows SGLang {VERSION}, and this is {found}; {ANY_VERSION}=1 hooks what has kept its signature"
+        logger.warning(
+            "pallas-kernels has not been tested with SGLang %s, and hooks what has kept its signature", found
+        )
+    # Through DLPack a call would be slower than SGLang's, and no graph could capture it.
+    return None if (target := forced_target.get()) and target.interpreted else unstable.direct_launch_obstacle()
+
+
+def register() -> Plugin | None:
+    """`PALLAS_KERNELS_SGLANG` is 1 for every family, or names some with commas between."""
+    if not (asked := asked_of_sglang()):
+        return None
+    wanted = _wanted(asked)
+    if obstacle := _obstacle():
+        logger.warning("pallas-kernels replaces nothing: %s", obstacle)
+        return None
+    left_out = {name: reason for name, family in wanted.items() if (reason := _mismatch(family))}
+    for name, reason in left_out.items():
+        logger.warning("pallas-kernels leaves out %s: %s", name, reason)
+    plugin = Plugin({name: x for name, x in wanted.items() if name not in left_out}, left_out, by_name=asked != "1")
+    plugin.register()
+    return plugin

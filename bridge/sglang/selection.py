@@ -1,14 +1,50 @@
 """SGLang's paged FP4 scorer and its top-k functions. Ours always break ties by index, and list winners in order."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from pallas_kernels.bridge import api
-from pallas_kernels.bridge.sglang.common import KERNELS, require, rows_each
+from pallas_kernels import checks
+from pallas_kernels.bridge import api, dispatch
+from pallas_kernels.bridge.hooks import require
+from pallas_kernels.bridge.sglang.common import KERNELS, Server, rows_each
 from pallas_kernels.records import PageTable, Selection, TokenTable
+from pallas_kernels.topk import tiling
 
 _ROW_ALIGNMENT = 256
 """In scores; enough for each of SGLang's selectors."""
+
+_is_warm = False
+"""The server has captured its graphs, each with kernels tuned to its shape. No call may compile from now on."""
+
+
+def _top_k(scores: Tensor, k: int, lengths: Tensor | None, *, is_prefill: bool = False, **options: Any) -> None:
+    with dispatch.coarsely(is_prefill or _is_warm):
+        api.top_k(scores, k, lengths, **options, **KERNELS)
+
+
+def warm_up(server: Server) -> None:
+    """Every coarse kernel that the model's indexer can need."""
+    global _is_warm
+    _is_warm = True
+    sparse, v4 = server.backend("DeepseekSparseAttnBackend"), server.backend("DeepseekV4AttnBackend")
+    if not (sparse or (v4 and v4.has_c4)):
+        return
+    k, page, context = server.config.index_topk, 64, server.req_to_token.shape[1] // (4 if v4 else 1)
+    is_ragged = sparse and (sparse.dsa_kv_cache_store_fp8 or sparse.dsa_prefill_impl == "flashmla_sparse_q8")
+    for rows in tiling.COARSE_ROWS:
+        each, (out, raw) = server.blank(rows), server.req_to_token.new_empty(2, rows, k)
+        for width in tiling.widths_up_to(min(-(-context // page) * page, checks.MAX_WIDTH)):
+            scores, pages = server.blank(rows, width, dtype=torch.float32), server.blank(rows, width // page)
+            for also in (None, raw) if v4 else (None,):
+                topk_transform_paged_v2(scores, each, pages, out, page, each, also)
+            if sparse and not is_ragged:
+                topk_transform_packed_v2(scores, each, pages, out, page, row_starts=each, row_to_batch=each)
+        for width in tiling.widths_up_to(min(server.most_tokens, checks.MAX_WIDTH) // 4 * 4) if is_ragged else ():
+            scores = server.blank(rows, width, dtype=torch.float32)
+            topk_transform_ragged_v2(scores, each, out_offsets=each, out_indices=out, row_starts=each)
+
 
 # fmt: off
 
@@ -34,10 +70,10 @@ def topk_transform_paged_v2(
     k = out_page_indices.shape[1]
     if page_tables is None:
         require(out_raw_indices is None, "page_tables with out_raw_indices")
-        api.top_k(scores, k, seq_lens, out=out_page_indices, **KERNELS)
+        _top_k(scores, k, seq_lens, out=out_page_indices)
     else:
         out = Selection(out_raw_indices, out_page_indices)
-        api.top_k(scores, k, seq_lens, table=PageTable(page_tables, page_size), out=out, **KERNELS)
+        _top_k(scores, k, seq_lens, table=PageTable(page_tables, page_size), out=out)
 
 
 def topk_transform_ragged_v2(
@@ -45,7 +81,15 @@ def topk_transform_ragged_v2(
     deterministic: bool = False,
 ) -> None:
     k = out_indices.shape[1]
-    api.top_k(scores, k, seq_lens, starts=row_starts, offsets=out_offsets, out=out_indices, **KERNELS)
+    _top_k(scores, k, seq_lens, is_prefill=True, starts=row_starts, offsets=out_offsets, out=out_indices)
+
+
+def topk_transform_packed_v2(
+    scores: Tensor, seq_lens: Tensor, page_tables: Tensor, out_page_indices: Tensor, page_size: int, *,
+    row_starts: Tensor, row_to_batch: Tensor | None = None, deterministic: bool = False,
+) -> None:
+    table, out = PageTable(page_tables, page_size, row_to_batch), Selection(None, out_page_indices)
+    _top_k(scores, out_page_indices.shape[1], seq_lens, is_prefill=True, starts=row_starts, table=table, out=out)
 
 
 def topk_page_transform(
@@ -55,5 +99,5 @@ def topk_page_transform(
 ) -> Tensor:
     require(idx_oob_fill_value == -1 and not abort_when_nan_found, "-1 as padding, and no abort on NaN")
     slots = page_table.new_empty(len(input), topk) if output_idx is None else output_idx[:, :topk]
-    api.top_k(input, topk, end, table=PageTable(page_table, page_size), out=Selection(None, slots), **KERNELS)
+    _top_k(input, topk, end, table=PageTable(page_table, page_size), out=Selection(None, slots))
     return slots

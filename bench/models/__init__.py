@@ -1,0 +1,1 @@
+"""Whole models in real engines, with our kernels and without: `python -m bench.models`."""

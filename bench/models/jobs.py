@@ -1,0 +1,52 @@
+"""What one server is to do."""
+
+import dataclasses
+import json
+import pathlib
+from collections.abc import Mapping
+from typing import Literal
+
+from bench.models.shapes import MODELS, Model, Settings, Variant
+
+type Mode = Literal["off", "on", "broken", "audited"]
+"""The plugin off or on; on with a planted fault; or on with each selection checked against SGLang's."""
+
+_VARIABLE = "PALLAS_KERNELS_BENCH_JOB"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model_name: str
+    variant_name: str
+    mode: Mode
+    folder: str
+    """Shared by all the jobs of a run."""
+    overrides: Settings
+
+    @property
+    def model(self) -> Model:
+        return MODELS[self.model_name]
+
+    @property
+    def variant(self) -> Variant:
+        return self.model.variants[self.variant_name]
+
+    @property
+    def is_timed(self) -> bool:
+        return self.mode in ("off", "on")
+
+    @property
+    def path(self) -> pathlib.Path:
+        return pathlib.Path(self.folder, f"{self.model_name}-{self.variant_name}-{self.mode}")
+
+    def environment(self) -> dict[str, str]:
+        return {
+            _VARIABLE: json.dumps(vars(self)),
+            "PALLAS_KERNELS_SGLANG": "0" if self.mode == "off" else "1",
+            "SGLANG_DSV4_FP4_EXPERTS": "0",  # SGLang would read their type from the checkpoint.
+            "TORCHDYNAMO_DISABLE": "1",  # Compiling SGLang's few small torch functions would double a run's length.
+        }
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> "Job":
+        return cls(**json.loads(environment[_VARIABLE]))

@@ -1,0 +1,180 @@
+"""The benchmark's models. The layers that we serve have their real shapes; all else is cut down."""
+
+import dataclasses
+from typing import Any
+
+type Settings = dict[str, Any]
+
+VOCABULARY = 10240
+BATCHES = 1, 32
+_COMMON = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=1024,
+    intermediate_size=1024,
+    hidden_act="silu",
+    rms_norm_eps=1e-6,
+    dtype="bfloat16",
+    max_position_embeddings=2**18,
+    tie_word_embeddings=False,
+    bos_token_id=1,
+    eos_token_id=2,
+    pad_token_id=0,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """One way to run a model."""
+
+    context: int
+    """Tokens in each request while a step is timed."""
+    hooks: tuple[str, ...]
+    """Those that must serve."""
+    settings: Settings = dataclasses.field(default_factory=dict)
+    """SGLang's arguments that turn it on."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    shape: str
+    config: Settings
+    variants: dict[str, Variant]
+    prompts: tuple[int, ...]
+    """The lengths of the prompts whose outputs are compared."""
+    is_chaotic: bool = False
+    """Ties among its scores, or its routing, let equally right kernels give other outputs. So it is audited."""
+    needs: tuple[str, ...] = ()
+    """Packages that nothing can stand in for."""
+    settings: Settings = dataclasses.field(default_factory=dict)
+    without_fa3: Settings = dataclasses.field(default_factory=dict)
+    """Arguments that avoid FlashAttention 3, SGLang's default on Hopper, where that is not installed."""
+
+
+_CHAINS = dict(speculative_algorithm="NGRAM", speculative_num_draft_tokens=4, speculative_ngram_max_bfs_breadth=1)
+_LATENT_ATTENTION = dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+
+_KIMI = Model(
+    shape="6 KDA layers of 12 heads and 2 latent-attention layers",
+    config=_COMMON
+    | _LATENT_ATTENTION
+    | dict(architectures=["KimiLinearForCausalLM"], model_type="kimi_linear", num_hidden_layers=8)
+    | dict(num_attention_heads=16, num_key_value_heads=16, head_dim=128, q_lora_rank=None, mla_use_nope=True)
+    | dict(first_k_dense_replace=8, num_experts=4, num_experts_per_token=2, moe_intermediate_size=128)
+    | dict(num_shared_experts=1, model_max_length=2**18)
+    | dict(
+        linear_attn_config=dict(
+            kda_layers=[1, 2, 3, 5, 6, 7], full_attn_layers=[4, 8], head_dim=128, num_heads=12, short_conv_kernel_size=4
+        )
+    ),
+    variants={
+        "decode": Variant(1024, ("kda.decode",)),
+        "snapshots": Variant(1024, ("kda.verify", "kda.commit_snapshots"), _CHAINS),
+        "ring": Variant(1024, ("kda.verify", "kda.commit_ring"), _CHAINS | dict(enable_linear_replayssm_spec=True)),
+    },
+    prompts=(5, 250, 700, 1001),
+    settings=dict(max_mamba_cache_size=8 * max(BATCHES)),
+    without_fa3=dict(attention_backend="triton"),
+)
+
+_MINIMAX = Model(
+    shape="7 sparse layers and a dense one, of 16 query heads and 1 index head",
+    config=_COMMON
+    | dict(architectures=["MiniMaxM3SparseForCausalLM"], model_type="mixtral", num_hidden_layers=8)
+    | dict(num_attention_heads=16, num_key_value_heads=1, head_dim=128, rotary_dim=64, rope_theta=5e6)
+    | dict(use_qk_norm=True, qk_norm_type="per_head", use_gemma_norm=True, sliding_window=None)
+    | dict(moe_layer_freq=[0] * 8, dense_intermediate_size=1024, num_local_experts=4)
+    | dict(swiglu_alpha=1.702, swiglu_limit=7.0)
+    | dict(
+        sparse_attention_config=dict(
+            sparse_attention_freq=[0] + [1] * 7,
+            sparse_disable_index_value=[0] + [1] * 7,
+            sparse_index_dim=128,
+            sparse_num_index_heads=1,
+            sparse_block_size=128,
+            sparse_topk_blocks=16,
+            sparse_init_block=0,
+            sparse_local_block=1,
+        )
+    ),
+    variants={
+        "decode": Variant(32768, ("minimax.decode", "minimax.prefill")),
+        "verify": Variant(32768, ("minimax.verify", "minimax.prefill"), _CHAINS),
+    },
+    prompts=(300, 4500, 7001, 12000),
+    without_fa3=dict(attention_backend="triton", page_size=128),
+)
+
+_V4_FAMILY = (
+    _COMMON
+    | dict(architectures=["DeepseekV4ForCausalLM"], num_attention_heads=64, num_key_value_heads=1, head_dim=512)
+    | dict(qk_nope_head_dim=448, qk_rope_head_dim=64, v_head_dim=512, q_lora_rank=1024, o_lora_rank=128, o_groups=8)
+    | dict(index_head_dim=128, index_topk=512, window_size=128, sliding_window=128, compress_rope_theta=160000)
+    | dict(n_routed_experts=8, num_experts_per_tok=2, n_shared_experts=1, moe_intermediate_size=256, n_group=1)
+    | dict(
+        topk_group=1, scoring_func="sqrtsoftplus", topk_method="noaux_tc", first_k_dense_replace=0, swiglu_limit=10.0
+    )
+    | dict(
+        hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6, num_hash_layers=0, num_nextn_predict_layers=1, rope_theta=10000
+    )
+    | dict(rope_scaling=dict(type="yarn", factor=4, original_max_position_embeddings=65536, beta_fast=32, beta_slow=1))
+)
+_V41_HOOKS = (
+    *(f"indexer.{role}_{phase}" for role in ("dense", "source", "consumer") for phase in ("prefill", "decode")),
+    "writer.store",
+)
+_V41 = Model(
+    shape="its 8 indexer layers of 32 heads (3 dense, a source, 4 consumers) and 2 sliding-window layers",
+    config=_V4_FAMILY
+    | dict(model_type="deepseek_v41", num_hidden_layers=10, compress_ratios=[0, 0, 2, 2, 2, 1, 1, 1, 1, 1, 0])
+    | dict(index_n_heads=32, kv_source_layer_ids=[2, 3, 4, 5], index_source_layer_ids=list(range(2, 10)))
+    | dict(candidate_source_layer_id=5, candidate_topk_blocks=2048, candidate_block_size=8)
+    | dict(dspark_block_size=5, dspark_markov_rank=256, dspark_noise_token_id=3, dspark_target_layer_ids=[7, 8, 9]),
+    variants={
+        "decode": Variant(131072, _V41_HOOKS),
+        "verify": Variant(32768, _V41_HOOKS, dict(speculative_algorithm="DSPARK")),
+    },
+    prompts=(300, 4500, 20001, 30000),
+    is_chaotic=True,
+    needs=("flash_mla", "deep_gemm"),
+)
+
+_V4 = Model(
+    shape="2 indexed layers of 64 heads, and 2 without an indexer",
+    config=_V4_FAMILY
+    | dict(model_type="deepseek_v4", num_hidden_layers=4, compress_ratios=[0, 4, 128, 4], index_n_heads=64),
+    variants={"decode": Variant(16384, ("topk.paged",))},
+    prompts=(300, 4500, 12000),
+    is_chaotic=True,
+    needs=("flash_mla", "deep_gemm"),
+)
+
+
+def _sparse_latent_model(index_heads: int, **config: Any) -> Model:
+    return Model(
+        shape=f"3 indexed layers of {index_heads} heads",
+        config=_COMMON
+        | _LATENT_ATTENTION
+        | dict(num_hidden_layers=3, num_attention_heads=64, num_key_value_heads=64, q_lora_rank=1536, rope_theta=10000)
+        | dict(
+            index_n_heads=index_heads, index_head_dim=128, index_topk=2048, first_k_dense_replace=3, moe_layer_freq=1
+        )
+        | dict(n_routed_experts=8, num_experts_per_tok=2, n_shared_experts=1, moe_intermediate_size=256)
+        | config,
+        variants={"decode": Variant(16384, ("topk.paged", "topk.packed"))},
+        prompts=(300, 4500, 12000),
+        is_chaotic=True,
+        needs=("flash_mla", "deep_gemm"),
+        without_fa3=dict(dsa_prefill_backend="flashmla_sparse", dsa_decode_backend="flashmla_sparse"),
+    )
+
+
+MODELS = {
+    "kimi-linear": _KIMI,
+    "minimax-m3": _MINIMAX,
+    "deepseek-v4.1": _V41,
+    "deepseek-v4": _V4,
+    "deepseek-v3.2": _sparse_latent_model(64, architectures=["DeepseekV32ForCausalLM"], model_type="deepseek_v32"),
+    "glm-5": _sparse_latent_model(
+        32, architectures=["GlmMoeDsaForCausalLM"], model_type="glm_moe_dsa", indexer_rope_interleave=True
+    ),
+}

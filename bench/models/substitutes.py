@@ -1,0 +1,75 @@
+"""What runs in place of the kernels of absent packages that the benchmark's models need.
+
+Each is a few torch operations that never wait for the device, or a twin from SGLang's own sources.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BY_NAME: dict[str, Callable[..., Any]] = {}
+
+
+def _stands_in[F: Callable[..., Any]](function: F) -> F:
+    BY_NAME[function.__name__] = function
+    return function
+
+
+@_stands_in
+def is_arch_support_pdl() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+
+
+@_stands_in
+def rmsnorm(input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, **_: Any) -> Tensor:
+    result = torch.rms_norm(input, weight.shape, weight, eps)
+    return result if out is None else out.copy_(result)
+
+
+@_stands_in
+def fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, **_: Any) -> None:
+    residual += input
+    rmsnorm(residual, weight, eps, out=input)
+
+
+@_stands_in
+def gemma_rmsnorm(input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, **_: Any) -> Tensor:
+    return rmsnorm(input, 1 + weight, eps, out)
+
+
+@_stands_in
+def gemma_fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, **_: Any) -> None:
+    fused_add_rmsnorm(input, residual, 1 + weight, eps)
+
+
+@_stands_in
+def weak_ref_tensor(tensor: Tensor) -> Tensor:
+    """A strong reference only costs memory."""
+    return tensor
+
+
+@_stands_in
+def moe_sum_reduce(input: Tensor, output: Tensor, scale: float) -> None:
+    torch.mul(input.sum(1), scale, out=output)
+
+
+def _twin(path: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: pkgutil.resolve_name(path)(*args, **kwargs)
+
+
+def _mix_streams(x: Tensor, streams: Tensor, post: Tensor, mix: Tensor) -> Tensor:
+    """DeepSeek-V4's residual connection: a mixture of its streams, plus a share of the layer's output in each."""
+    return torch.baddbmm(post.view(len(x), -1, 1) * x[:, None], mix.mT, streams.float()).to(streams.dtype)
+
+
+BY_NAME["moe_align_block_size"] = _twin("sglang.kernels.ops.moe.moe_align:moe_align_block_size")
+
+_STREAMS = "sglang.kernels.ops.layernorm.mhc"
+FOR_TILELANG = {
+    f"{_STREAMS}.hc_split_sinkhorn": _twin(f"{_STREAMS}:_hc_split_sinkhorn_triton"),
+    f"{_STREAMS}.mhc_post": _mix_streams,
+}
+"""By the function of SGLang's that each replaces."""

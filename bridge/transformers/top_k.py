@@ -1,0 +1,67 @@
+"""The top-k that ends the indexers of DeepSeek-V3.2, V4, GLM-5 and GLM-5-Next.
+
+Their scoring differs from model to model and stays their own. Each multiplies by its head weights just before it
+selects, so marking those marks the scores, whose `topk` is then ours.
+"""
+
+import contextvars
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pallas_kernels import checks
+from pallas_kernels.bridge import api, dispatch
+from pallas_kernels.bridge.hooks import require
+from pallas_kernels.bridge.transformers.common import Layer
+
+_options: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("options")
+
+
+class _Best(NamedTuple):
+    """The indexers read no values."""
+
+    indices: Tensor
+
+
+def _best(scores: Tensor, k: int, dim: int = -1) -> Any:
+    """Ascending by index, where torch's descend by score. The models use them as a set."""
+    assert dim == -1
+    if not 0 < k < scores.shape[-1] <= checks.MAX_WIDTH:  # Each such `k` would be a kernel of its own.
+        return (
+            scores.topk(k)
+            if k < scores.shape[-1]
+            else _Best(torch.arange(k, device=scores.device).repeat(*scores.shape[:-1], 1))
+        )
+    with dispatch.coarsely():
+        picks = api.top_k(scores.detach().flatten(0, -2), k, **_options.get())
+    return _Best(picks.view(*scores.shape[:-1], k).long())
+
+
+class _Marked(Tensor):
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is Tensor.topk:
+                return _best(args[0].as_subclass(Tensor), *args[1:], **kwargs or {})
+            result = function(*args, **kwargs or {})
+            return result.as_subclass(cls) if type(result) is Tensor and result.is_floating_point() else result
+
+
+def forward(layer: Layer, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    layer.check(hidden_states)
+    require(layer.module.index_topk <= checks.MAX_K, f"an index_topk of at most {checks.MAX_K}")
+    weights = getattr(layer.module, "scorer", layer.module).weights_proj
+    token = _options.set(layer.options)
+    try:
+        with weights.register_forward_hook(lambda module, inputs, out: out.as_subclass(_Marked)):
+            return layer.original(hidden_states, *args, **kwargs)
+    except (ValueError, TypeError) as error:  # The model's code has run, and must not run again.
+        raise RuntimeError(f"the indexer failed: {error}") from error
+    finally:
+        _options.reset(token)
+
+
+def kind(layer: Layer, hidden_states: Tensor, *_: Any, **__: Any) -> Hashable:
+    return layer.kind(hidden_states)
