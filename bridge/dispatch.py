@@ -40,7 +40,7 @@ def planning() -> Iterator[list[direct.Plan]]:
 
 @contextlib.contextmanager
 def coarsely(wanted: bool = True) -> Iterator[None]:
-    """Top-k uses a few kernels for all shapes; see `topk/tiling.py`."""
+    """Top-k and the indexer layers use a few kernels for all shapes; see `topk/tiling.py`."""
     token = _coarse.set(wanted)
     try:
         yield

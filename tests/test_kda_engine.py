@@ -244,7 +244,10 @@ def changed(record, **members):
         (dict(qkv=GOOD.qkv[..., :256]), "qkv must have 3 . heads . 128 channels"),
         (dict(qkv=GOOD.qkv.repeat(9, 1)), "qkv must have from 1 to 16 tokens"),
         (dict(beta=GOOD.beta[:1]), "beta must be"),
-        (dict(weights=changed(GOOD.weights, conv=GOOD.weights.conv.T)), r"weights.conv must be float32 \[384, 4\]"),
+        (
+            dict(weights=changed(GOOD.weights, conv=GOOD.weights.conv.T)),
+            r"weights.conv must be float32 or bfloat16 \[384, 4\]",
+        ),
         (dict(options=dict(lower_bound=5.0)), "lower_bound must be finite and negative"),
         (dict(options=GOOD.options | dict(norm_gate=GOOD.gate)), "norm_gate and weights.norm must be given together"),
         (dict(options=GOOD.options | dict(scratch_rows=ints(0))), "scratch_rows must have an entry for each"),

@@ -4,12 +4,8 @@ import dataclasses
 import json
 import pathlib
 from collections.abc import Mapping
-from typing import Literal
 
-from bench.models.shapes import MODELS, Model, Settings, Variant
-
-type Mode = Literal["off", "on", "broken", "audited"]
-"""The plugin off or on; on with a planted fault; or on with each selection checked against SGLang's."""
+from bench.models.shapes import MODELS, Mode, Model, Settings, Variant
 
 _VARIABLE = "PALLAS_KERNELS_BENCH_JOB"
 

@@ -29,6 +29,11 @@ def busy_time(spans: Iterable[Span]) -> dict[str, float]:
     return dict(times)
 
 
+def kernel_times(profile: torch.profiler.profile) -> dict[str, float]:
+    on_device = (x for x in profile.events() or () if x.device_type.name == "CUDA")
+    return busy_time((x.time_range.start, x.time_range.end, x.name) for x in on_device)
+
+
 class Meter:
     """Writes `PHASE-BATCH.json` into a folder: the microseconds of each kernel, in one step or in a whole prefill."""
 
@@ -59,6 +64,5 @@ class Meter:
         assert self.profile
         torch.cuda.synchronize()
         self.profile.stop()
-        on_device = (x for x in self.profile.events() or () if x.device_type.name == "CUDA")
-        times = busy_time((x.time_range.start, x.time_range.end, x.name) for x in on_device)
+        times = kernel_times(self.profile)
         (self.folder / f"{name}.json").write_text(json.dumps({kernel: us / steps for kernel, us in times.items()}))

@@ -1,4 +1,4 @@
-"""One run of SGLang's `Engine`: `python -m bench.models.server`, which `run` starts with a `Job` in its environment.
+"""One run of SGLang's `Engine`: `python -m bench.models.server`, started with a `Job` in its environment.
 
 SGLang's own processes import this module again as their main one, and so get the stand-ins and the hooks too.
 """
@@ -13,12 +13,13 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from bench.models import meter, stand_ins, substitutes, weights
+from bench.models import audit, faults, meter, stand_ins, substitutes, weights
 from bench.models.jobs import Job
 from bench.models.shapes import BATCHES, VOCABULARY, Settings
 
 COMPARED_TOKENS, ALTERNATIVES = 24, 8
 _ROOM_TO_ANSWER = 512
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _WITHOUT: dict[str, Settings] = dict(
     flashinfer=dict(sampling_backend="pytorch", disable_flashinfer_autotune=True), xgrammar=dict(grammar_backend="none")
 )
@@ -28,12 +29,17 @@ def _hook(job: Job) -> None:
     hooks = importlib.import_module("sglang.srt.plugins.hook_registry")
     register, kinds = hooks.HookRegistry.register, hooks.HookType
     register("sglang.srt.model_loader.weight_utils.initialize_dummy_weights", weights.make_lifelike, kinds.REPLACE)
-    register("sglang.srt.managers.scheduler.Scheduler.run_batch", meter.Meter(job.path).around_batch, kinds.AROUND)
-    for target, substitute in substitutes.FOR_TILELANG.items() if "tilelang" in stand_ins.install() else ():
+    register(f"{_SCHEDULER}.run_batch", meter.Meter(job.path).around_batch, kinds.AROUND)
+    replaced = substitutes.FOR_CHAINS | (substitutes.FOR_TILELANG if "tilelang" in stand_ins.install() else {})
+    for target, substitute in replaced.items():
         register(target, substitute, kinds.REPLACE)
-    if job.mode in ("audited", "broken"):  # These go round the plugin's hooks, and so must come after them.
-        install = importlib.import_module(f"bench.models.{job.mode}").install
-        register("sglang.srt.managers.scheduler.Scheduler.__init__", lambda *_, **__: install(job), kinds.BEFORE)
+    for op, fault in faults.BY_OP.items() if job.mode == "broken" else ():
+        register(f"pallas_kernels.bridge.api.{op}", fault, kinds.AROUND)
+    if job.mode == "audited":
+        checks = audit.Audit()
+        register("pallas_kernels.bridge.hooks.Hook.__call__", checks.around_hook, kinds.AROUND)
+        register(f"{_SCHEDULER}.get_init_info", checks.forget_warm_up, kinds.AFTER)
+        register(f"{_SCHEDULER}.get_internal_state", checks.add_report, kinds.AFTER)
 
 
 def _settings(job: Job) -> dict[str, Any]:
@@ -42,7 +48,7 @@ def _settings(job: Job) -> dict[str, Any]:
     requests = max(BATCHES) if job.is_timed else 2 * len(job.model.prompts)
     settings = dict(model_path=str(job.path), load_format="dummy", skip_tokenizer_init=True, random_seed=0)
     settings |= dict(context_length=longest, max_running_requests=requests, max_total_tokens=(requests + 1) * longest)
-    settings |= dict(mem_fraction_static=0.9, log_level="info", watchdog_timeout=1800)
+    settings |= dict(mem_fraction_static=0.9, log_level="info", watchdog_timeout=1800, sleep_on_idle=True)
     for package in stand_ins.install():
         settings |= (_WITHOUT | dict(sgl_fa3=job.model.without_fa3)).get(package, {})
     return settings | job.model.settings | job.variant.settings | job.overrides
@@ -93,7 +99,7 @@ class _Client:
         self.generate(prompts, tokens, rid=[f"{meter.MARK}/{phase}/{len(prompts)}/{i}" for i in range(len(prompts))])
 
 
-def _serve(job: Job) -> dict[str, Any]:
+def _serve(job: Job) -> None:
     _write_model(job)
     with _gpu(job, alone=False):
         client = _Client(importlib.import_module("sglang").Engine(**_settings(job)), random.Random(0))
@@ -107,10 +113,10 @@ def _serve(job: Job) -> dict[str, Any]:
             client.time("prefill", prompts[:1], 1)
             for batch in BATCHES:  # No request may finish before the last timed step, however many drafts it accepts.
                 client.time("step", prompts[:batch], 8 * (meter.SETTLING_STEPS + meter.TIMED_STEPS))
-    result["plugin"] = client.engine.get_server_info()["internal_states"][0].get("pallas_kernels")
+    state = client.engine.get_server_info()["internal_states"][0]
+    result |= dict(plugin=state.get("pallas_kernels"), audit=state.get("audit"))
     (job.path / "result.json").write_text(json.dumps(result))
     client.engine.shutdown()
-    return result
 
 
 stand_ins.install()

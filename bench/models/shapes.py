@@ -1,9 +1,11 @@
 """The benchmark's models. The layers that we serve have their real shapes; all else is cut down."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 type Settings = dict[str, Any]
+type Mode = Literal["off", "on", "broken", "audited"]
+"""The plugin off or on; on with a planted fault; or on with each selection checked against SGLang's."""
 
 VOCABULARY = 10240
 BATCHES = 1, 32
@@ -41,8 +43,11 @@ class Model:
     variants: dict[str, Variant]
     prompts: tuple[int, ...]
     """The lengths of the prompts whose outputs are compared."""
-    is_chaotic: bool = False
-    """Ties among its scores, or its routing, let equally right kernels give other outputs. So it is audited."""
+    checks: tuple[Mode, ...] = ("audited",)
+    """The modes that it runs in, beside off and on. Outputs must agree if "broken" is among them.
+
+    In the others, ties among scores, and routing, let equally right kernels give other outputs.
+    """
     needs: tuple[str, ...] = ()
     """Packages that nothing can stand in for."""
     settings: Settings = dataclasses.field(default_factory=dict)
@@ -72,6 +77,7 @@ _KIMI = Model(
         "ring": Variant(1024, ("kda.verify", "kda.commit_ring"), _CHAINS | dict(enable_linear_replayssm_spec=True)),
     },
     prompts=(5, 250, 700, 1001),
+    checks=("broken",),
     settings=dict(max_mamba_cache_size=8 * max(BATCHES)),
     without_fa3=dict(attention_backend="triton"),
 )
@@ -101,6 +107,7 @@ _MINIMAX = Model(
         "verify": Variant(32768, ("minimax.verify", "minimax.prefill"), _CHAINS),
     },
     prompts=(300, 4500, 7001, 12000),
+    checks=("broken", "audited"),
     without_fa3=dict(attention_backend="triton", page_size=128),
 )
 
@@ -134,7 +141,6 @@ _V41 = Model(
         "verify": Variant(32768, _V41_HOOKS, dict(speculative_algorithm="DSPARK")),
     },
     prompts=(300, 4500, 20001, 30000),
-    is_chaotic=True,
     needs=("flash_mla", "deep_gemm"),
 )
 
@@ -144,7 +150,6 @@ _V4 = Model(
     | dict(model_type="deepseek_v4", num_hidden_layers=4, compress_ratios=[0, 4, 128, 4], index_n_heads=64),
     variants={"decode": Variant(16384, ("topk.paged",))},
     prompts=(300, 4500, 12000),
-    is_chaotic=True,
     needs=("flash_mla", "deep_gemm"),
 )
 
@@ -162,7 +167,6 @@ def _sparse_latent_model(index_heads: int, **config: Any) -> Model:
         | config,
         variants={"decode": Variant(16384, ("topk.paged", "topk.packed"))},
         prompts=(300, 4500, 12000),
-        is_chaotic=True,
         needs=("flash_mla", "deep_gemm"),
         without_fa3=dict(dsa_prefill_backend="flashmla_sparse", dsa_decode_backend="flashmla_sparse"),
     )

@@ -56,6 +56,18 @@ def moe_sum_reduce(input: Tensor, output: Tensor, scale: float) -> None:
     torch.mul(input.sum(1), scale, out=output)
 
 
+@_stands_in
+def fast_topk_transform_fused(
+    score: Tensor, lengths: Tensor, page_table_size_1: Tensor, cu_seqlens_q: Tensor, topk: int, row_starts: None
+) -> Tensor:
+    """SGLang calls this for prompts so short that every key is chosen. There is nothing to rank."""
+    assert score.shape[1] == topk and row_starts is None
+    rows, positions = (torch.arange(n, device=score.device) for n in score.shape)
+    requests = torch.searchsorted(cu_seqlens_q[1:-1], rows, right=True)
+    slots = page_table_size_1[requests[:, None], positions.clamp_max(page_table_size_1.shape[1] - 1)]
+    return slots.where(positions < lengths[:, None], -1)
+
+
 def _twin(path: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: pkgutil.resolve_name(path)(*args, **kwargs)
 
@@ -73,3 +85,6 @@ FOR_TILELANG = {
     f"{_STREAMS}.mhc_post": _mix_streams,
 }
 """By the function of SGLang's that each replaces."""
+
+FOR_CHAINS = {"sglang.srt.mem_cache.memory_pool.MiniMaxSparseKVPool.move_kv_cache": lambda pool, targets, sources: None}
+"""N-gram drafting moves accepted keys, which this pool cannot. In a chain they are where they belong already."""

@@ -56,7 +56,8 @@ def forward_decode(
     self: Any, layer: Any, forward_batch: Any, mixed_qkv: Any, a: Tensor, b: Tensor, **kwargs: Any
 ) -> Tensor:
     pools, slots = self.state_layer_cache(layer.layer_id), self.forward_metadata.mamba_cache_indices
-    require(pools.replayssm_d is None, "a state that is updated at every step, without --enable-linear-replayssm")
+    is_current = self.forward_metadata.replayssm_write_pos is None
+    require(is_current, "a state that is updated at every step, without --enable-linear-replayssm")
     require(isinstance(mixed_qkv, Tensor) and len(mixed_qkv) == len(slots), "one token for each request")
     out, _ = api.kda_decode(slots=slots, **_arguments(layer, pools, (len(slots),), mixed_qkv, a, b))
     self._track_mamba_state_decode(forward_batch, pools.conv[0], pools.temporal, slots, layer.layer_id)

@@ -54,6 +54,8 @@ class Plugin:
     """Families that were asked for, each with the reason."""
     by_name: bool
     originals: dict[str, Any] = dataclasses.field(default_factory=dict)
+    has_captured: bool = False
+    """The graphs hold kernels that are tuned to their shapes. Calls outside them use the few that serve any shape."""
     kernels_when_warm: int | None = None
 
     @functools.cached_property
@@ -69,9 +71,12 @@ class Plugin:
         return f"the kernels have never been timed on {target.device.name}; name families in {SETTING} to use them"
 
     def _around(self, hook: Hook, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.obstacle:
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        if self.obstacle:
+            return hook.hand_back(self.obstacle, original, *args, **kwargs)
+        with dispatch.coarsely(self.has_captured):
             return hook(original, *args, **kwargs)
-        return hook.hand_back(self.obstacle, original, *args, **kwargs)
 
     def register(self) -> None:
         """SGLang applies the hooks once every plugin has registered its own."""
@@ -86,8 +91,9 @@ class Plugin:
 
     def get_ready(self, scheduler: Any) -> None:
         """Runs in each scheduler, after the graphs are captured and before the server accepts requests."""
-        if self.kernels_when_warm is not None:
+        if self.has_captured:
             return
+        self.has_captured = True
         if missed := [
             target for target, original in self.originals.items() if pkgutil.resolve_name(target) is original
         ]:
@@ -108,7 +114,7 @@ class Plugin:
         def plan(name: str) -> None:
             attempt(name, lambda: self.hooked[name].warm_up(warming.describe(scheduler)))
 
-        with torch.no_grad():
+        with torch.no_grad(), dispatch.coarsely():
             warm_up(plan, self.hooked, progress=False)
         if self.report()["calls"] or scheduler.tp_worker.model_runner.decode_cuda_graph_runner is None:
             attempt("batches beyond the graphs", lambda: warming.step_beyond_the_graphs(scheduler))

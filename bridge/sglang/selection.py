@@ -15,19 +15,13 @@ from pallas_kernels.topk import tiling
 _ROW_ALIGNMENT = 256
 """In scores; enough for each of SGLang's selectors."""
 
-_is_warm = False
-"""The server has captured its graphs, each with kernels tuned to its shape. No call may compile from now on."""
 
-
-def _top_k(scores: Tensor, k: int, lengths: Tensor | None, *, is_prefill: bool = False, **options: Any) -> None:
-    with dispatch.coarsely(is_prefill or _is_warm):
-        api.top_k(scores, k, lengths, **options, **KERNELS)
+def _top_k(scores: Tensor, k: int, lengths: Tensor | None, **options: Any) -> None:
+    api.top_k(scores, k, lengths, **options, **KERNELS)
 
 
 def warm_up(server: Server) -> None:
     """Every coarse kernel that the model's indexer can need."""
-    global _is_warm
-    _is_warm = True
     sparse, v4 = server.backend("DeepseekSparseAttnBackend"), server.backend("DeepseekV4AttnBackend")
     if not (sparse or (v4 and v4.has_c4)):
         return
@@ -76,20 +70,22 @@ def topk_transform_paged_v2(
         _top_k(scores, k, seq_lens, table=PageTable(page_tables, page_size), out=out)
 
 
+@dispatch.coarsely()
 def topk_transform_ragged_v2(
     scores: Tensor, seq_lens: Tensor, *, out_offsets: Tensor, out_indices: Tensor, row_starts: Tensor | None = None,
     deterministic: bool = False,
 ) -> None:
     k = out_indices.shape[1]
-    _top_k(scores, k, seq_lens, is_prefill=True, starts=row_starts, offsets=out_offsets, out=out_indices)
+    _top_k(scores, k, seq_lens, starts=row_starts, offsets=out_offsets, out=out_indices)
 
 
+@dispatch.coarsely()
 def topk_transform_packed_v2(
     scores: Tensor, seq_lens: Tensor, page_tables: Tensor, out_page_indices: Tensor, page_size: int, *,
     row_starts: Tensor, row_to_batch: Tensor | None = None, deterministic: bool = False,
 ) -> None:
     table, out = PageTable(page_tables, page_size, row_to_batch), Selection(None, out_page_indices)
-    _top_k(scores, out_page_indices.shape[1], seq_lens, is_prefill=True, starts=row_starts, table=table, out=out)
+    _top_k(scores, out_page_indices.shape[1], seq_lens, starts=row_starts, table=table, out=out)
 
 
 def topk_page_transform(

@@ -8,7 +8,6 @@ from pallas_kernels.fp4 import config, group_scorer, scorer
 from pallas_kernels.fp4.context import BLOCK, SLOT_BYTES, Context
 from pallas_kernels.fp4.decode import HEAD_DIM
 from pallas_kernels.fp4.window import Window
-from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket, elementwise
 
 MAX_HEADS = 64
@@ -83,10 +82,9 @@ class Inputs:
         """Of a request; of ragged ones, the mean."""
         return self.rows_per_request if self.row_starts is None else -(-self.rows // (self.row_starts.shape[0] - 1))
 
-    @property
-    def is_prefill(self) -> bool:
-        """Shapes then change from call to call, and the work is too large for tuning to them to matter."""
-        return self._rows_each > 16 or self.rows > 512
+    def is_coarse(self, launcher: Launcher) -> bool:
+        """Whether to use one kernel for all shapes. Prefill's change, and its work is too large for tuning to matter."""
+        return launcher.is_coarse or self._rows_each > 16 or self.rows > 512
 
     def check_layout(self) -> None:
         check_pages(self.cache, self.layer)
@@ -97,10 +95,10 @@ class Inputs:
             tables.operand(self.table), elementwise(lengths), self.lengths is None, elementwise(candidates), is_sorted
         )
 
-    def _groups(self, device: Device) -> groups.Groups:
-        most = config.most_rows(device, self.q.shape[1], self.table)
+    def _groups(self, launcher: Launcher) -> groups.Groups:
+        most = config.most_rows(launcher.device, self.q.shape[1], self.table)
         if self.row_starts is not None:  # Some requests have more rows than the mean.
-            size = min(2 * self._rows_each - 1, most)
+            size = most if launcher.is_coarse else min(2 * self._rows_each - 1, most)
             return groups.Groups(size, None, elementwise(self.row_starts))
         size = most if self.rows_per_request > 16 else groups.even_size(self.rows_per_request, most)
         return groups.Groups(size, Size(self.rows_per_request))
@@ -118,7 +116,7 @@ class Inputs:
         cache = check_pages(self.cache, self.layer)
         if not self.rows:
             return
-        heads, grouped = self.q.shape[1], self._groups(launcher.device)
+        heads, grouped = self.q.shape[1], self._groups(launcher)
         operands = dict(
             q=self.q,
             weights=elementwise(self.weights),
@@ -136,7 +134,7 @@ class Inputs:
             body, chosen = group_scorer.fp4_score_groups, config.for_groups(launcher.device, heads, grouped.size)
             operands["groups"] = grouped
         else:
-            work = (checks.MAX_WIDTH,) * 2 if self.is_prefill else (bucket(scores.shape[0]), bucket(scores.shape[1]))
+            work = (checks.MAX_WIDTH,) * 2 if self.is_coarse(launcher) else tuple(map(bucket, scores.shape))
             chosen = config.for_rows(launcher, heads, self.table, *work)
         launcher.launch(
             body,

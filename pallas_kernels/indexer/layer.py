@@ -47,7 +47,7 @@ class Layer:
         if not (out_rows := output_rows(*outputs)):
             return
         scratch, jobs = self.scratch, 1 if published is None else 2
-        tiled = self.world > 1 or self.rows > scratch.fitting(self.memory_budget) or self.inputs.is_prefill
+        tiled = self.world > 1 or self.rows > scratch.fitting(self.memory_budget) or self.inputs.is_coarse(launcher)
         if tiled and self.rows:
             rows, grid = scratch.tile(self.rows, self.memory_budget), tiling.MOST_ROWS
             chosen = config.for_many_rows(self.k, BLOCK)
