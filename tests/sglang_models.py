@@ -3,11 +3,14 @@
 import functools
 import sys
 
+import msgspec
 import torch
 from sglang_server import Server, sglang
+from sglang_support import Replayed
 
 from bench.models import audit, compare
 from bench.models.shapes import MODELS
+from pallas_kernels.bridge import sglang as adapters
 from pallas_kernels.bridge.hooks import Hook
 
 
@@ -141,6 +144,61 @@ def deepseek_v41():
     assert len(server.served()) == 6
     for what, (agreed, total) in checks.counts.items():
         assert agreed >= compare.least_share(what) * total > 0, checks.counts
+    Hook.__call__ = serve
+    _shared_prefills(server, layers)
+
+
+def _shared_prefills(server, layers):
+    """Rows split among ranks, and a consumer that runs only on each request's tail, select as the whole batch does."""
+    backend, counts, tails, last_rows = server.runner.attn_backend, [5, 1, 3], [2, 1, 1], [3, 4, 5, 8]
+    with server.batch("EXTEND", [4, 1, 2], [1300, 1, 780], counts) as batch:
+        lines, x = batch.req_pool_indices.repeat_interleave(torch.tensor(counts)), torch.randn(9, 256).bfloat16()
+        dense, source, consumer = (
+            backend._make_low_ratio_prefill_indexer_inputs(layer, x, x, lines, batch.positions, batch, None)
+            for layer in layers
+        )
+
+    def picks(select, inputs, *published, **changes):
+        out = torch.empty(len(changes.get("x", x)), 512, dtype=torch.int32)
+        select(msgspec.structs.replace(inputs, out_raw_indices=out, out_page_indices=None, **changes), *published)
+        return out
+
+    shared = dict(token_to_kv_pool=server.runner.token_to_kv_pool, req_to_token=server.table, selector=None)
+    whole, sent = adapters.make_full_topk_indexer(index_heads=32, index_topk=512, **shared).topk_prefill, {}
+    for _ in range(2):  # The first turn fills in what the second gathers.
+        shard = functools.partial(sglang("layers.attention.dsv4.v41_indexer.RowShard"), world=2, row_align=4)
+        got = [picks(whole, dense, row_shard=shard(group=Replayed(rank, sent), rank=rank)) for rank in range(2)]
+    assert sent and all(torch.equal(each, picks(whole, dense)) for each in got)
+    among, _ = adapters.make_candidate_indexer(
+        page_size=256, candidate_topk_blocks=96, candidate_block_size=8, **shared
+    )
+    published = among.publish_prefill(source)
+    tail = {name: getattr(consumer, name)[last_rows] for name in ("x", "q_lora", "positions")}
+    got = picks(among.consume_prefill, consumer, published.tail(tails), req_rows=None, rows_per_request=tails, **tail)
+    assert torch.equal(got, picks(among.consume_prefill, consumer, published)[last_rows])
+
+
+def deepseek_v32():
+    """Its top-k, through the metadata of its attention back end."""
+    config = dict(num_hidden_layers=1, index_topk=64, q_lora_rank=128, num_attention_heads=8, num_key_value_heads=8)
+    torch.cuda.get_device_capability = lambda *_: (9, 0)  # This back end asks, even on a CPU.
+    backends = dict(dsa_prefill_backend="flashmla_sparse", dsa_decode_backend="flashmla_sparse")
+    server = Server("deepseek-v3.2", "decode", "topk", config, attention_backend="dsa", page_size=64, **backends)
+
+    def check(mode, requests, contexts, counts):
+        with server.batch(mode, requests, contexts, counts) as batch, server.needing_no_new_kernel():
+            metadata, repeats = server.runner.attn_backend.get_indexer_metadata(0, batch), torch.tensor(counts)
+            scores, ends = torch.randn(sum(counts), sum(contexts)), torch.tensor(contexts)
+            starts = (ends.cumsum(0) - ends).repeat_interleave(repeats).int() * (mode == "EXTEND")
+            got = metadata.topk_transform(scores, 64, ks=starts if mode == "EXTEND" else None)
+        lines = batch.req_pool_indices.repeat_interleave(repeats)
+        for row, start, position, line, slots in zip(scores, starts, batch.positions, lines, got, strict=True):
+            best = row[start : start + position + 1].argsort(descending=True)[:64].sort().values
+            assert slots.tolist() == server.table[line, best].tolist() + [-1] * (64 - len(best))
+
+    check("DECODE", [3, 1], [1500, 36], [1, 1])
+    check("EXTEND", [4, 1, 2], [1301, 1, 782], [5, 1, 3])
+    assert server.served() == {"topk.paged": 1, "topk.packed": 1}
 
 
 if __name__ == "__main__":

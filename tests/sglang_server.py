@@ -32,7 +32,10 @@ def sglang(name):
 def _allow_a_cpu():
     """Its RoPE would look for an accelerator, and its metadata would plan launches of its CUDA kernels."""
     stand_ins.install()
-    os.environ |= dict(SGLANG_FP8_PAGED_MQA_LOGITS_TORCH="1", SGLANG_OPT_USE_TOPK_V2="0")
+    os.environ["SGLANG_FP8_PAGED_MQA_LOGITS_TORCH"] = "1"
+    hooks = sglang("plugins.hook_registry")
+    plan = "sglang.kernels.ops.attention.dsv4.topk.plan_topk_v2"
+    hooks.HookRegistry.register(plan, lambda lengths, **_: torch.empty(len(lengths) + 1, 2), hooks.HookType.REPLACE)
     rope = sglang("layers.rotary_embedding.factory")
     rope.get_rope_cpu = lambda *args: rope.get_rope(*args[:-1])
     sglang("layers.rotary_embedding.base")._is_cpu = True

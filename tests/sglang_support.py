@@ -1,4 +1,4 @@
-"""Calls of each SGLang function that we replace, with stand-ins for the server's objects.
+"""Calls of SGLang's functions of tensors.
 
 A scenario is given a namespace of those functions, ours or SGLang's. It returns a call, and what that must give.
 """
@@ -10,13 +10,11 @@ import blocks_support
 import kda_support
 import numpy as np
 import torch
-from prefill_support import ragged
-from support import BF16, DEVICE, E4M3, REFERENCE, ints, problem, tensors
+from support import BF16, DEVICE, E4M3, REFERENCE, few_bit_rope, ints, problem, tensors, vectors
 
 import pallas_kernels as pk
-from pallas_kernels import bridge
 
-K, BLOCKS, CAPACITY = 512, 128, 2048
+K = 512
 
 
 def full(*shape):
@@ -43,18 +41,36 @@ def top_k(sg):
         ints(*rng.permutation(192)).reshape(3, 64),
     )
     scores, lengths, pages = tensors(given)
-    offsets, plan = tensors(ints(0, 5000, 9000)), sg.plan_topk_v2(lengths)
+    offsets, starts = tensors((ints(0, 5000, 9000), ints(0, 3001, 6)))
+    plan = sg.plan_topk_v2(lengths)
 
     def call():
         sg.topk_transform_paged_v2(scores, lengths, pages, slots := full(3, K), 64, plan, raw := full(3, K))
         sg.topk_transform_paged_v2(scores, lengths, None, alone := full(3, K), 1, plan)
         sg.topk_transform_ragged_v2(scores.clone(), lengths, out_offsets=offsets, out_indices=(shifted := full(3, K)))
         deep = sg.topk_page_transform(scores, K, page_table=pages, page_size=64, end=lengths)
-        return [x.sort().values for x in (slots, raw, alone, shifted, deep)]
+        sg.topk_transform_packed_v2(scores.clone(), lengths, pages, packed := full(3, K), 64, row_starts=starts)
+        return [x.sort().values for x in (slots, raw, alone, shifted, deep, packed)]
 
     want = REFERENCE.top_k(given[0], K, given[1], table=pk.PageTable(given[2], 64))
     shifted = REFERENCE.top_k(given[0], K, given[1], offsets=ints(0, 5000, 9000))
-    return call, [np.sort(x) for x in (want.slots, want.positions, want.positions, shifted, want.slots)]
+    packed = REFERENCE.top_k(given[0], K, given[1], starts=ints(0, 3001, 6), table=pk.PageTable(given[2], 64)).slots
+    return call, [np.sort(x) for x in (want.slots, want.positions, want.positions, shifted, want.slots, packed)]
+
+
+def writer(sg):
+    rope, rng = few_bit_rope(0, 9, 2), np.random.default_rng(0)
+    keys, weight = vectors(0, 9, spread=2), rng.normal(size=128).astype(BF16)
+    positions, slots = rng.integers(0, 50, 9), np.int64([5, 0, 64, 127, 0, 1, 70, 2, 3])
+    cache = np.zeros((2, 68 * 64), np.uint8)
+    *given, pages = tensors([keys, weight, 1e-6, rope.table, positions, slots, cache])
+
+    def call():
+        sg.index_k_norm_rope_pack_store(*given, pages, ratio=2)
+        return pages.clone()
+
+    options = dict(rope=pk.Rope(rope.table, positions, 2), norm=pk.RmsNorm(weight, 1e-6), skip_slot=0)
+    return call, REFERENCE.store_fp4_keys(cache, keys, slots, **options)
 
 
 def _minimax():
@@ -146,111 +162,4 @@ def kda_triton(sg):
     return call, x.verify(REFERENCE)
 
 
-def kda_commits(sg):
-    snapshots, ring = (kda_support.problem([3, -1, 0], 4, ring=ring, layers=(2,), pool=6) for ring in (False, True))
-    indices = snapshots.slots, ints(3, 2, 1), ints(4, -1, -1), ints(1, -1, -1)
-    slots, accepted, track_slots, track_steps = tensors(indices)
-    start, states, t = tensors((ring.state, snapshots.scratch, ring.scratch))
-
-    def pools(windows, **members):
-        return SimpleNamespace(
-            temporal=start.recurrent.clone(), conv=[start.conv.clone()], intermediate_conv_window=[windows], **members
-        )
-
-    def call():
-        a = pools(states.conv, intermediate_ssm=states.recurrent)
-        sg.scatter_mamba_states_after_mtp_verify(a, slots, accepted - 1, track_slots, track_steps)
-        b = pools(t.conv, replayssm_rawk=t.k, replayssm_rawv=t.v, replayssm_g=t.log_decay, replayssm_beta=t.beta)
-        sg.commit_kda_replayssm_after_verify(
-            spec_state=b, state_batch_indices=slots, accept_lens=accepted, last_correct_step_indices=accepted - 1,
-            mamba_track_indices=track_slots, mamba_steps_to_track=track_steps,
-        )  # fmt: skip
-        return [pk.KdaState(x.temporal, x.conv[0]) for x in (a, b)]
-
-    track = dict(track_slots=indices[2], track_steps=indices[3])
-    return call, [REFERENCE.kda_commit(ring.state, x.scratch, *indices[:2], **track) for x in (snapshots, ring)]
-
-
-SCENARIOS = [paged_scores, top_k, minimax_selector, minimax_ranks, kda_cute, kda_triton, kda_commits]
-
-DECODE_FIELDS = "paged_metadata", "is_verify", "index_q"
-PREFILL_FIELDS = (
-    *("req_pool_indices", "k_slots", "index_plans", "kv_page_table", "seq_lens_cpu", "rows_per_request"),
-    *("rows_per_request_device", "out_raw_indices", "row_shard"),
-)
-SHARED_FIELDS = "indexer", "layer_id", "compress_ratio", "freqs_cis", "x", "q_lora", "positions", "req_rows"
-
-
-class Server:
-    """A pool and an indexer module whose projections are the identity, for requests with `counts` new rows."""
-
-    def __init__(self, counts, contexts, ratio):
-        self.x, _ = ragged(counts, contexts, CAPACITY, ratio=ratio, pages=96)
-        self.x.table.pages[:] = np.random.default_rng(0).permutation(96).reshape(3, -1)
-        self.counts, self.contexts, self.ratio = counts, contexts, ratio
-        self.q, self.weights, self.cache, self.table, _ = tensors(list(self.x))
-        pages = self.table.pages[..., None]
-        self.req_to_token = (pages * 64 * ratio + torch.arange(64 * ratio, device=DEVICE)).flatten(1).int()
-        ends = zip(counts, contexts, strict=True)
-        self.positions = torch.cat([torch.arange(end - count, end, device=DEVICE) for count, end in ends])
-        self.requests, self.freqs = self.table.requests.long(), torch.zeros(CAPACITY * ratio, device=DEVICE)
-        self.indexer = SimpleNamespace(
-            index_topk=K, queries=lambda q, *_: q, head_weights=lambda x: x, scores=self._scores
-        )
-
-    def get_index_k_with_scale_buffer(self, layer_id):
-        return self.cache
-
-    def get_low_ratio_index_k_dequant(self, layer_id, slots):
-        parts = self.cache[:, :4096].reshape(-1, 64), self.cache[:, 4096:].reshape(-1, 4)
-        return bridge.dequantize_fp4(*(part[slots] for part in parts))
-
-    @staticmethod
-    def _scores(q, keys, weights):
-        return (torch.einsum("rhd,nd->rhn", q, keys).relu() * weights[..., None]).sum(1).float()
-
-    def _shared(self, sign, rows=slice(None)):
-        values = self.indexer, 0, self.ratio, self.freqs, self.weights[rows], sign * self.q[rows]
-        fields = dict(zip(SHARED_FIELDS, (*values, self.positions[rows], self.requests[rows]), strict=True))
-        return fields | {"out_page_indices": full(len(fields["x"]), K)}
-
-    def decode(self, sign=1):
-        metadata = SimpleNamespace(
-            page_table=self.table.pages[self.requests],
-            compressed_page_size=64,
-            max_compressed_seq_len=CAPACITY,
-            rows_per_request=self.counts[0],
-        )
-        return self._shared(sign) | dict(zip(DECODE_FIELDS, (metadata, True, None), strict=True))
-
-    def prefill(self, sign=1, tails=None):
-        counts, ends = tails or self.counts, np.cumsum(self.counts)
-        fields = self._shared(sign, [row for n, end in zip(counts, ends, strict=True) for row in range(end - n, end)])
-        lines = zip(self.req_to_token, self.contexts, strict=True)
-        slots = torch.cat([line[: n // self.ratio * self.ratio : self.ratio] // self.ratio for line, n in lines]).long()
-        values = torch.arange(3, device=DEVICE), slots, None, None, self.contexts, counts, tensors(ints(*counts))
-        return fields | dict(zip(PREFILL_FIELDS, (*values, full(sum(counts), K), None), strict=True))
-
-    def indexers(self, sg, selector=None):
-        shared = dict(token_to_kv_pool=self, req_to_token=self.req_to_token, selector=selector)
-        sizes = dict(page_size=256, candidate_topk_blocks=BLOCKS, candidate_block_size=8)
-        return sg.make_full_topk_indexer(index_heads=32, index_topk=K, **shared), *sg.make_candidate_indexer(
-            **shared, **sizes
-        )
-
-
-def decode_layers(server, indexers, record):
-    """The slots that a dense layer, a source and a consumer choose."""
-    inputs = [record(**server.decode(sign)) for sign in (1, 1, -1)]
-    indexers[0].topk_decode(inputs[0])
-    indexers[2].consume_decode(inputs[2], indexers[2].publish_decode(inputs[1]))
-    return [x.out_page_indices for x in inputs]
-
-
-def prefill_layers(server, indexers, record, tails):
-    """Likewise; the consumer runs only on the tails, and is not told each row's request."""
-    inputs = [record(**server.prefill()), record(**server.prefill())]
-    inputs.append(record(**server.prefill(-1, tails) | {"req_rows": None}))
-    indexers[0].topk_prefill(inputs[0])
-    indexers[1].consume_prefill(inputs[2], indexers[1].publish_prefill(inputs[1]).tail(tails))
-    return [pk.Selection(x.out_raw_indices, x.out_page_indices) for x in inputs]
+SCENARIOS = [paged_scores, top_k, writer, minimax_selector, minimax_ranks, kda_cute, kda_triton]

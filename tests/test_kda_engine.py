@@ -6,7 +6,9 @@ import jax
 import numpy as np
 import pytest
 import torch
-from kda_support import F32, problem
+from hypothesis import example, given
+from hypothesis import strategies as st
+from kda_support import F32, assert_close, problem
 from support import BF16, DEVICE, ON_GPU, REFERENCE, assert_same, ints, map_arrays, tensors
 
 import pallas_kernels as pk
@@ -281,3 +283,40 @@ def test_bad_layouts_are_refused_before_any_write(kernels):
         with pytest.raises(ValueError, match=message):
             x.replace(**changes).verify(bridge)
     assert_same(x.scratch, GOOD.scratch)
+
+
+@given(st.integers(0, 7), st.integers(0, 7), st.sampled_from([0, 1, 2, 4, 12]))
+def test_projections_at_any_offset_and_pitch(kernels, qkv_offset, gate_offset, surplus):
+    """SGLang's Kimi has rows that are 4,876 values apart."""
+
+    def inside_wider_rows(x, offset):
+        rows = torch.nn.functional.pad(x.flatten(2), (offset, 8 - offset + surplus), value=torch.nan)
+        return rows[..., offset : offset + x[0, 0].numel()].view(x.shape)
+
+    dense = on_device(problem([1, 0], 2, heads=1, norm=True))
+    norm_gate = inside_wider_rows(dense.options["norm_gate"], gate_offset)
+    x = dense.replace(qkv=inside_wider_rows(dense.qkv, qkv_offset), gate=inside_wider_rows(dense.gate, gate_offset))
+    assert_same(x.verify(bridge, norm_gate=norm_gate)[0], dense.verify(bridge)[0])
+
+
+@pytest.mark.parametrize("narrow", ["conv a_log dt_bias conv_bias norm", "conv conv_bias", "dt_bias norm"])
+def test_bf16_weights_are_widened_exactly(ops, narrow):
+    x = problem([1, 0], 2, heads=1, norm=True, bias=True)
+    rounded = dataclasses.replace(x.weights, **{name: vars(x.weights)[name].astype(BF16) for name in narrow.split()})
+    widened = map_arrays(lambda a: a.astype(F32), rounded)
+    assert_same(x.verify(ops, weights=rounded), x.verify(ops, weights=widened))
+    assert_same(x.verify(REFERENCE, weights=rounded), x.verify(REFERENCE, weights=widened))
+
+
+@pytest.mark.parametrize("ring", [False, True])
+@given(st.integers(1, 35), st.integers(0, 34))
+@example(17, 15)
+@example(35, 16)
+def test_a_commit_takes_more_tokens_than_verify_can(torch_ops, ring, accepted, tracked):
+    """As when the engine's own kernel verified a long draft."""
+    x, tracked = problem([1], 35, heads=1, ring=ring, pool=2), min(tracked, accepted - 1)
+    call = x.state, x.scratch, x.slots, ints(accepted)
+    got, want = (o.kda_commit(*call, track_slots=ints(0), track_steps=ints(tracked)) for o in (torch_ops, REFERENCE))
+    assert_close(got, want)
+    assert_same(got.conv, x.scratch.conv[0, [tracked, accepted - 1]])
+    assert ring or (got.recurrent == x.scratch.recurrent[0, [tracked, accepted - 1]]).all()

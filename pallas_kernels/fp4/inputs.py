@@ -83,7 +83,7 @@ class Inputs:
         return self.rows_per_request if self.row_starts is None else -(-self.rows // (self.row_starts.shape[0] - 1))
 
     def is_coarse(self, launcher: Launcher) -> bool:
-        """Whether to use one kernel for all shapes. Prefill's change, and its work is too large for tuning to matter."""
+        """Whether one kernel serves all shapes. Prefill's change, and its work is too large for tuning to matter."""
         return launcher.is_coarse or self._rows_each > 16 or self.rows > 512
 
     def check_layout(self) -> None:

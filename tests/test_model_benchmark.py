@@ -1,0 +1,52 @@
+"""The model benchmark's checks can fail."""
+
+import pytest
+import torch
+
+from bench.models import audit, compare, meter, report
+
+
+def answer(tokens, shift=0.0):
+    return dict(tokens=tokens, best=[{token: -1 + shift, 99: -2 + shift} for token in tokens], steps=len(tokens))
+
+
+def kimi(on=None, broken=None, **plugin):
+    plugin = dict(calls={"kda.decode": dict(served=3, handed_back={})}, kernels=1, compiled_in_traffic=0) | plugin
+    answers = dict(off=answer([1, 2]), on=on or answer([1, 2], 0.01), broken=broken or answer([1, 3]))
+    kernels = {mode: {"step-1": {"shared": 5, mode: us}} for mode, us in dict(off=4, on=1, broken=1).items()}
+    results = {
+        mode: dict(answers=[x], kernels=kernels[mode], plugin=plugin, stand_ins=[]) for mode, x in answers.items()
+    }
+    return compare.record("kimi-linear", "decode", results)
+
+
+def test_a_good_run_has_no_fault():
+    assert not report.faults([kimi()])
+    assert "| kimi-linear | decode | 1 x 1,024 | 9 | 6 | 1.50x | 4 (44%) | 1 |" in report.as_markdown({}, [kimi()])
+
+
+@pytest.mark.parametrize(
+    ("record", "fault"),
+    [
+        (kimi(on=answer([1, 2], 0.2)), "the outputs differ"),
+        (kimi(on=answer([1, 3])), "the outputs differ"),
+        (kimi(on=answer([1, 2], float("nan"))), "the outputs differ"),
+        (kimi(broken=answer([1, 2])), "a planted fault went unnoticed"),
+        (kimi(calls={}), "kda.decode served nothing"),
+        (kimi(calls={"kda.decode": dict(served=1, handed_back={"why": 1})}), "kda.decode handed back {'why': 1}"),
+        (kimi(compiled_in_traffic=2), "2 kernels were compiled in traffic"),
+        (kimi() | dict(audit={"topk.paged picks": [990, 1000]}), "only 990 of 1000 topk.paged picks agree"),
+        (compare.record("glm-5", "decode", dict(on=dict(error="E"))), "the server failed with the plugin on: E"),
+    ],
+)
+def test_a_fault_is_named(record, fault):
+    assert list(compare.faults(record)) == [fault]
+
+
+def test_picks_are_compared_as_sets_and_padding_is_none():
+    ours, theirs = torch.tensor([[[4, 2, -1], [7, -1, -1]], [[2, 4, -1], [8, 7, 9]]])
+    assert [int(x) for x in audit.shared_picks(ours, theirs)] == [3, 5]
+
+
+def test_a_kernel_is_not_charged_for_waiting_on_its_predecessor():
+    assert meter.busy_time([(0, 10, "a"), (2, 13, "b"), (3, 4, "c"), (20, 21, "a")]) == dict(a=11, b=3, c=0)
