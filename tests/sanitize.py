@@ -74,6 +74,10 @@ def calls():
     yield "best_candidates", dict(scores=random_scores(0, 1, 2**18, np.float32), lengths=ints(2**18))
     yield "local_best_blocks", dict(scores=random_scores(0, 1, 16384, np.float32)[None])
     yield "select_blocks", vars(blocks_support.problem([5000], 16384, heads=1)) | {"block_size": 1}
+    prefill = vars(blocks_support.problem([600] * 70, 640, heads=2, damage=0.1))
+    yield "select_blocks", prefill | {"k": 2, "row_starts": ints(0, 67, 70)}
+    x = kda_support.problem([1], 20, heads=1, ring=True, pool=2)
+    yield "kda_commit", dict(state=x.state, scratch=x.scratch, slots=x.slots, accepted=ints(19))
     for chunked in (False, True):
         x = kda_support.problem([2, 0] + [-1] * 31, 9, heads=3, ring=True, norm=True, pool=33)
         yield "kda_verify", x.arguments() | {"chunked": chunked}

@@ -40,6 +40,7 @@ class Job:
             _VARIABLE: json.dumps(vars(self)),
             "PALLAS_KERNELS_SGLANG": "0" if self.mode == "off" else "1",
             "SGLANG_DSV4_FP4_EXPERTS": "0",  # SGLang would read their type from the checkpoint.
+            "TRITON_CACHE_AUTOTUNING": "1",  # So that both sides launch the kernels that they share in the same way.
             "TORCHDYNAMO_DISABLE": "1",  # Compiling SGLang's few small torch functions would double a run's length.
         }
 
