@@ -1,14 +1,15 @@
 """Times Transformers' models with and without `patch`: `python -m bench.models.in_transformers`."""
 
 import argparse
+import functools
 import importlib.metadata
 import importlib.util
 import pathlib
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -19,6 +20,7 @@ from bench.models.shapes import VOCABULARY, Settings
 from pallas_kernels.bridge.transformers import patch
 
 _LAYERS, _STEPS, _ROUNDS = 4, 16, 5
+_PHASES = "prefill", "decode step"
 _COMMON: Settings = dict(
     vocab_size=VOCABULARY, num_hidden_layers=_LAYERS, mlp_layer_types=["dense"] * _LAYERS, pad_token_id=0
 ) | dict(bos_token_id=1, eos_token_id=2)
@@ -34,38 +36,38 @@ _MODELS: dict[str, tuple[Settings, list[tuple[int, int]]]] = {
 """What differs from each one's real configuration, and its cases as requests and tokens."""
 
 
-def _steps(model: Any, prompts: torch.Tensor, measure: Callable[[Callable[[], None]], float]) -> float:
-    """Microseconds for each decode step after a prefill."""
-    out = model(prompts, use_cache=True, logits_to_keep=1)
+type Measure = Callable[[Callable[[], object]], float]
 
-    def decode() -> None:
-        for token in prompts[:, :_STEPS].split(1, 1):
-            model(token, past_key_values=out.past_key_values)
-        torch.cuda.synchronize()
 
+def _wall_time(work: Callable[[], object]) -> float:
     torch.cuda.synchronize()
-    return measure(decode) / _STEPS
-
-
-def _wall_time(work: Callable[[], None]) -> float:
     began = time.perf_counter()
     work()
+    torch.cuda.synchronize()
     return 1e6 * (time.perf_counter() - began)
 
 
-def _gpu_time(work: Callable[[], None]) -> float:
+def _gpu_time(work: Callable[[], object]) -> float:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        work()
+        _wall_time(work)
     return sum(meter.kernel_times(profile).values())
 
 
-def _both(model: Any, prompts: torch.Tensor, measure: Callable[[Callable[[], None]], float]) -> tuple[float, float]:
-    own = _steps(model, prompts, measure)
+def _phases(model: Any, prompts: torch.Tensor, measure: Measure) -> tuple[float, float]:
+    """Microseconds for a prefill, and for each decode step after it."""
+    run = functools.partial(model, past_key_values=transformers.DynamicCache(config=model.config), logits_to_keep=1)
+    prefill = measure(lambda: run(prompts))
+    return prefill, measure(lambda: list(map(run, prompts[:, :_STEPS].split(1, 1)))) / _STEPS
+
+
+def _both(model: Any, prompts: torch.Tensor, measure: Measure) -> np.ndarray:
+    """By phase, the time without the patch and with it."""
+    own = _phases(model, prompts, measure)
     patched = patch(model)
-    ours = _steps(model, prompts, measure)
+    ours = _phases(model, prompts, measure)
     patched.undo()
     assert all(tally["served"] for tally in patched.calls.values()), patched.calls
-    return own, ours
+    return np.transpose([own, ours])
 
 
 @torch.no_grad()
@@ -80,9 +82,9 @@ def _rows() -> Iterator[list[str]]:
             cases += [(name, model, torch.randint(4, VOCABULARY, size)) for size in sizes]
     rounds = [[_both(model, prompts, _wall_time) for _ in range(1 + _ROUNDS)][1:] for _, model, prompts in cases]
     for (name, model, prompts), walls in zip(cases, rounds, strict=True):
-        pairs = tuple(map(statistics.median, zip(*walls, strict=True))), _both(model, prompts, _gpu_time)
-        cells = [x for own, ours in pairs for x in (f"{own:,.0f}", f"{ours:,.0f}", f"{own / ours:.2f}x")]
-        yield [name, "{} x {:,}".format(*prompts.shape), *cells]
+        for phase, *pairs in zip(_PHASES, np.median(walls, 0), _both(model, prompts, _gpu_time), strict=True):
+            cells = [x for own, ours in pairs for x in (f"{own:,.0f}", f"{ours:,.0f}", f"{own / ours:.2f}x")]
+            yield [name, "{} x {:,}".format(*prompts.shape), phase, *cells]
 
 
 def main() -> None:
@@ -96,10 +98,8 @@ def main() -> None:
     has_peer = importlib.util.find_spec("fla") is not None
     machine = runner.machine() | {"transformers": transformers.__version__}
     machine["flash-linear-attention"] = importlib.metadata.version("fla-core") if has_peer else "absent"
-    head = "model, requests x tokens, wall time, patched, speed-up, GPU time, patched, speed-up"
-    text = (
-        f"# A decode step in Transformers, in microseconds\n\n{report.line(machine)}\n\n{report.table(head, _rows())}\n"
-    )
+    head = "model, requests x tokens, phase, wall time, patched, speed-up, GPU time, patched, speed-up"
+    text = f"# Models in Transformers, in microseconds\n\n{report.line(machine)}\n\n{report.table(head, _rows())}\n"
     folder.mkdir(parents=True, exist_ok=True)
     (path := folder / f"transformers-{kernel_report.short_name(dict(machine=machine))}.md").write_text(text)
     print(f"{text}\nWritten to {path}")

@@ -12,6 +12,7 @@ MAX_QUERIES = 64
 """Heads times rows that share one read of the keys: they fill a warp's registers, and past 40 a few may spill."""
 MAX_DRAFTS = 32
 """With more rows a request, the scorer for prefill takes over."""
+_MOST_GROUPS_FOR_TEAMS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,19 +26,28 @@ class Config:
     blocks: int
     prefetch: int
     """Chunks that a warp asks L2 for while the previous kernel runs."""
+    team: int = 1
+    """Warps that share each block."""
 
     def shared_words(self, launcher: Launcher, itemsize: int) -> dict[str, int]:
         """A few plain rows wait only for memory, and gain more from an early start than from even placement."""
         words = {"keys": WARPS * self.stages * stream.stage_words(itemsize)}
+        words |= {"maxima": 2 * self.team * MAX_QUERIES} if self.team > 1 else {}
         return words if self.prefetch and not self.drafts else launcher.spreading(self.blocks, words)
 
 
-def choose(launcher: Launcher, heads: int, group_rows: int, groups: int, world: int, itemsize: int) -> Config:
-    """A rank's share is short, and ends more evenly with less in flight."""
+def choose(
+    launcher: Launcher, heads: int, group_rows: int, groups: int, world: int, itemsize: int, may_share: bool
+) -> Config:
+    """A rank's share is short, and ends more evenly with less in flight.
+
+    `may_share` says that a block's chunks divide among a team, and that their order cannot change its score.
+    """
     has_room = launcher.device.resident_blocks(WARPS * 2 * stream.stage_words(itemsize)) >= 2
     stages, prefetch = (2, 1) if world == 1 and has_room else (1, 2)
     blocks, early = 2 * launcher.device.multiprocessors, launcher.overlaps and groups <= 32
-    return Config(-(-heads * group_rows // 8), group_rows > 1, stages, blocks, prefetch * early)
+    team = WARPS if may_share and groups <= _MOST_GROUPS_FOR_TEAMS else 1
+    return Config(-(-heads * group_rows // 8), group_rows > 1, stages, blocks, prefetch * early, team)
 
 
 def prefill_words(octets: int, stages: int, itemsize: int) -> dict[str, int]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pallas_kernels import checks, groups, scalars, tables
-from pallas_kernels.blocks import config, pooling, prefill, scorer
+from pallas_kernels.blocks import config, pooling, prefill, scorer, stream
 from pallas_kernels.blocks.queries import Queries
 from pallas_kernels.blocks.rule import Rule
 from pallas_kernels.blocks.shard import DIM, MAX_BLOCKS, Shard
@@ -137,7 +137,9 @@ class Inputs:
             shared = launcher.spreading(chosen.blocks, config.prefill_words(chosen.octets, chosen.stages, size))
         else:
             body, grouped = scorer.score_blocks, self._drafts(heads)
-            chosen = config.choose(launcher, heads, grouped.size, bucket(grouped.count(self.rows)), self.world, size)
+            may_share = self.score == "max" and stream.chunks_per_block(self.block_size) % config.WARPS == 0
+            count = bucket(grouped.count(self.rows))
+            chosen = config.choose(launcher, heads, grouped.size, count, self.world, size, may_share)
             shared = chosen.shared_words(launcher, size)
         launcher.launch(
             body,

@@ -2,6 +2,9 @@
 
 Each warp has its own stretch of blocks (`schedule`) and its own stages of shared memory (`stream`), so there is no
 barrier. Keys are the tensor cores' left operand, and the queries stay in registers as the right one.
+
+A small batch has fewer blocks than the GPU has warps, and waits for memory. There four warps form a team with one
+stretch, each reads a quarter of every block, and their maxima meet in shared memory.
 """
 
 import functools
@@ -15,7 +18,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import scalars, schedule, tables
 from pallas_kernels.blocks import pooling, stream
-from pallas_kernels.blocks.config import WARPS, Config
+from pallas_kernels.blocks.config import MAX_QUERIES, WARPS, Config
 from pallas_kernels.blocks.queries import Queries
 from pallas_kernels.blocks.rule import UNSEEN, Rule, fill_unseen, hide
 from pallas_kernels.blocks.shard import Shard
@@ -39,16 +42,24 @@ def _products(keys: KeyStream, stage: Shared, right: list[list[Value]], dtype: n
     return results
 
 
+def _best_of_team(keys: KeyStream, maxima: Shared, column: Value, mine: list[Value]) -> list[Value]:
+    """Columns alternate between two places, so that one barrier for each is enough."""
+    place = maxima + (column & 1) * (keys.team * MAX_QUERIES) + 2 * keys.lane
+    place.store(keys.member * MAX_QUERIES, *mine)
+    lanes.sync_block()  # Every member's maxima are there.
+    return functools.reduce(floats.maximum, (Floats(place.load(i * MAX_QUERIES, 2)) for i in range(keys.team))).words
+
+
 def _score_columns(
     config: Config, rule: Rule, queries: Queries, group: Group, keys: KeyStream, first: Value, stages: Shared,
-    row_lengths: Value, write: Callable[[Value, Value, Value], None],
+    maxima: Shared | None, row_lengths: Value, write: Callable[[Value, Value, Value], None],
 ) -> None:  # fmt: skip
     """Scores columns `first` to `keys.stop`, calling `write(column, query of the group, score)`."""
     shard, lane, pool = keys.shard, keys.lane, pooling.POOLS[rule.score]
-    each = stream.chunks_per_block(shard.block_size)
+    each = keys.chunks_per_column
     entries = keys.fetch_ahead(first * each, config.stages)
     fetched = queries.fetch(group, lane, range(config.octets), keys.keys.dtype)
-    lanes.sync_warp()  # The previous stretch's keys have been read.
+    (lanes.sync_block if maxima else lanes.sync_warp)()  # The previous stretch's keys and maxima have been read.
     filled = keys.fill(first * each, entries, stages)
     right = [floats.widen_to_pairs(x, queries.array.dtype, queries.operand_dtype) for x in fetched]
     mine = [8 * octet + 2 * (lane & 3) + i for octet in range(config.octets) for i in (0, 1)]
@@ -58,10 +69,11 @@ def _score_columns(
     def finish(column: Value, state: pooling.State) -> pooling.State:
         """Every quad has all the scores, and writes those of one octet."""
         scores = pool.finish(state).words
-        for i in (0, 1):
-            score, query = scores[i], 2 * lane + i
-            for octet in range(1, config.octets):
-                score = lanes.pick(lane >> 2 == octet, scores[2 * octet + i], score)
+        pair = scores[:2]
+        for octet in range(1, config.octets):
+            pair = [lanes.pick(lane >> 2 == octet, scores[2 * octet + i], pair[i]) for i in (0, 1)]
+        for i, score in enumerate(_best_of_team(keys, maxima, column, pair) if maxima else pair):
+            query = 2 * lane + i
             n = lanes.shuffle(row_lengths, queries.split(query)[0]) if config.drafts else keys.length
             write(column, query, rule.override(score, shard.block(column), shard.blocks(n)))
         return empty
@@ -69,7 +81,7 @@ def _score_columns(
     def absorb(chunk: Value, visible: Value, products: list[Floats], state: pooling.State) -> pooling.State:
         state = pool.add(state, hide(list(map(rule.scaled, products)), keys, chunk, visible, lengths))
         column, within = keys.split(chunk)
-        return lax.cond(within + CHUNK >= shard.block_size, lambda: finish(column, state), lambda: state)
+        return lax.cond(within + keys.team * CHUNK >= shard.block_size, lambda: finish(column, state), lambda: state)
 
     multiply = functools.partial(_products, keys, right=right, dtype=queries.operand_dtype)
     keys.drain((first * each, keys.stop * each), stages, entries[-1], filled, multiply, absorb, empty)
@@ -110,6 +122,7 @@ def score_blocks(
 ) -> None:
     lane, warp, warps = block.thread & 31, lanes.warp_index(block.thread), config.blocks * WARPS
     index = warp * config.blocks + block.index  # Little work then still reaches every multiprocessor.
+    member, maxima = (warp, block.shared.maxima) if config.team > 1 else (0, None)
     stages = block.shared.keys + warp * (config.stages * stream.stage_words(keys.dtype.itemsize))
 
     def share_out(shard: Shard, visit: Callable[[Group, KeyStream, Value, Value], None]) -> None:
@@ -119,17 +132,18 @@ def score_blocks(
             group = groups.get(number, shard.rows)
             lengths = shard.length(group.first + lane) if config.drafts else length
             line = tables.Line.of(table, groups.leader(group, lane, lengths))
-            visit(group, KeyStream(lane, pool, slots, shard, line, length, stop), first, lengths)
+            visit(group, KeyStream(lane, pool, slots, shard, line, length, stop, config.team, member), first, lengths)
 
         def cost(length: Value) -> Value:
             return lanes.pick(rule.reads(shard, length), shard.columns(length), 1)
 
         longest = lambda number: groups.longest(groups.get(number, shard.rows), shard.length)  # noqa: E731
-        schedule.for_each_stretch(lane, index, warps, groups.count(shard.rows), longest, cost, work, 1)
+        team, teams = (block.index, config.blocks) if maxima else (index, warps)
+        schedule.for_each_stretch(lane, team, teams, groups.count(shard.rows), longest, cost, work, 1)
 
     def prefetch(group: Group, keys: KeyStream, first: Value, lengths: Value) -> None:
         """What is read here may be stale, so nothing comes of it but hints to L2."""
-        chunks = [first * stream.chunks_per_block(shard.block_size) + i for i in range(config.prefetch)]
+        chunks = [first * keys.chunks_per_column + i for i in range(config.prefetch)]
 
         @pl.when(rule.reads(keys.shard, keys.length))
         def _() -> None:
@@ -140,11 +154,11 @@ def score_blocks(
         def write(column: Value, query: Value, score: Value) -> None:
             row, head = queries.split(query)
             out = queries.of_head(scores, head).at(group.first + row, column)
-            out.store(4, [score], where=row < group.count)
+            out.store(4, [score], where=(row < group.count) & (member == 0))
 
         lax.cond(
             rule.reads(keys.shard, keys.length),
-            lambda: _score_columns(config, rule, queries, group, keys, first, stages, lengths, write),
+            lambda: _score_columns(config, rule, queries, group, keys, first, stages, maxima, lengths, write),
             lambda: _mark_columns(rule, queries, group, keys, lengths, write),
         )
 

@@ -37,6 +37,13 @@ class KeyStream:
     length: Value
     stop: Value
     """Nothing is read from this column on."""
+    team: int = 1
+    member: Value = 0
+    """A team of warps takes each block's chunks in turn. Every member numbers only its own."""
+
+    @property
+    def chunks_per_column(self) -> int:
+        return chunks_per_block(self.shard.block_size) // self.team
 
     @property
     def _pieces(self) -> int:
@@ -45,9 +52,8 @@ class KeyStream:
 
     def split(self, chunk: Value) -> tuple[Value, Value]:
         """A chunk's column, and its first key's place in that block."""
-        each = chunks_per_block(self.shard.block_size)
-        column = lanes.divide(chunk, each)
-        return column, (chunk - column * each) * CHUNK
+        column = lanes.divide(chunk, self.chunks_per_column)
+        return column, ((chunk - column * self.chunks_per_column) * self.team + self.member) * CHUNK
 
     def start(self, chunk: Value) -> Value:
         """The position of a chunk's first key."""
