@@ -40,7 +40,7 @@ def test_golden(name, score, implementation):
         (DTYPES[3], 2, 48, 1, 40),
         (DTYPES[4], 4, 1, 17, 16),
         (DTYPES[5], 1, 256, 2, 128),
-        (DTYPES[0], 5, 64, 2, 250),
+        (DTYPES[0], 3, 64, 2, 250),
     ],
 )
 @given(st.data())

@@ -49,7 +49,7 @@ def test_generate_gives_the_models_own_scores(kind):
         assert follower.change <= tolerance(kind) and torch.equal(got.sequences, want.sequences), way
         assert tuple(sorted(name for name, x in patched.calls.items() if x["served"])) == SERVED_BY[kind]
         reasons = {reason for x in patched.calls.values() for reason in x["handed_back"]}
-        assert reasons <= {"pallas-kernels needs one new token, after a cached state"}
+        assert all("needs one new token" in x or "needs several tokens" in x for x in reasons)
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,8 @@ def equally_good_rows(layer: Any, inputs: Any, ours: Tensor, theirs: Tensor) -> 
     slots = picks.clamp_min(0)
     if hasattr(inputs, "out_raw_indices"):
         slots = layer.req_to_token[inputs.req_rows[rows, None], slots * ratio].long() // ratio
-    pools = pkgutil.resolve_name("sglang.srt.mem_cache.deepseek_v4_memory_pool")
-    pools.DSV4_DEQUANT_FP4_TABLE = pools.DSV4_DEQUANT_FP4_TABLE.to(q.device)  # No graph could capture its upload.
+    fp8 = pkgutil.resolve_name("sglang.srt.layers.quantization.fp8")
+    fp8.DSV4_DEQUANT_FP4_TABLE = fp8.DSV4_DEQUANT_FP4_TABLE.to(q.device)  # No graph could capture its upload.
     keys = layer.token_to_kv_pool.get_low_ratio_index_k_dequant(inputs.layer_id, slots.flatten())
     terms = (keys.float().view(*slots.shape, -1) @ q.mT).relu() * weights[:, None]
     a, b = terms.sum(-1).where(picks >= 0, -torch.inf).sort().values

@@ -19,7 +19,7 @@ from bench.models import meter, report, weights
 from bench.models.shapes import VOCABULARY, Settings
 from pallas_kernels.bridge.transformers import patch
 
-_LAYERS, _STEPS, _ROUNDS = 4, 16, 5
+_LAYERS, _STEPS, _ROUNDS = 4, 8, 7
 _PHASES = "prefill", "decode step"
 _COMMON: Settings = dict(
     vocab_size=VOCABULARY, num_hidden_layers=_LAYERS, mlp_layer_types=["dense"] * _LAYERS, pad_token_id=0

@@ -44,7 +44,7 @@ def _hook(job: Job) -> None:
 
 def _settings(job: Job) -> dict[str, Any]:
     """SGLang's defaults, but for the sizes of the pools and for packages that are absent."""
-    longest = max(job.variant.context * job.is_timed, *job.model.prompts) + _ROOM_TO_ANSWER
+    longest = max(job.variant.context, *job.model.prompts) + _ROOM_TO_ANSWER
     requests = max(BATCHES) if job.is_timed else 2 * len(job.model.prompts)
     settings = dict(model_path=str(job.path), load_format="dummy", skip_tokenizer_init=True, random_seed=0)
     settings |= dict(context_length=longest, max_running_requests=requests, max_total_tokens=(requests + 1) * longest)
@@ -111,8 +111,10 @@ def _serve(job: Job) -> None:
         with _gpu(job, alone=True):
             prompts = [client.prompt(job.variant.context) for _ in range(max(BATCHES))]
             client.time("prefill", prompts[:1], 1)
-            for batch in BATCHES:  # No request may finish before the last timed step, however many drafts it accepts.
-                client.time("step", prompts[:batch], 8 * (meter.SETTLING_STEPS + meter.TIMED_STEPS))
+            # No request may finish before the last timed step, however many drafts it accepts.
+            each_step = client.engine.get_server_info()["speculative_num_draft_tokens"] or 1
+            for batch in BATCHES:
+                client.time("step", prompts[:batch], each_step * (meter.SETTLING_STEPS + meter.TIMED_STEPS + 4))
     state = client.engine.get_server_info()["internal_states"][0]
     result |= dict(plugin=state.get("pallas_kernels"), audit=state.get("audit"))
     (job.path / "result.json").write_text(json.dumps(result))

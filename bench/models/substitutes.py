@@ -47,8 +47,10 @@ def gemma_fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps
 
 @_stands_in
 def weak_ref_tensor(tensor: Tensor) -> Tensor:
-    """A strong reference only costs memory."""
-    return tensor
+    """The same memory, without keeping it allocated. SGLang's prefill graphs would otherwise take tens of GiB."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 @_stands_in

@@ -51,6 +51,7 @@ class _Marked(Tensor):
 
 def forward(layer: Layer, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     layer.check(hidden_states)
+    require(hidden_states.shape[1] > 1, "several tokens: in a decode step it costs the host more than it saves the GPU")
     require(layer.module.index_topk <= checks.MAX_K, f"an index_topk of at most {checks.MAX_K}")
     weights = getattr(layer.module, "scorer", layer.module).weights_proj
     token = _options.set(layer.options)
@@ -64,4 +65,4 @@ def forward(layer: Layer, hidden_states: Tensor, *args: Any, **kwargs: Any) -> T
 
 
 def kind(layer: Layer, hidden_states: Tensor, *_: Any, **__: Any) -> Hashable:
-    return layer.kind(hidden_states)
+    return layer.kind(hidden_states), hidden_states.shape[1] > 1

@@ -12,7 +12,7 @@ MAX_QUERIES = 64
 """Heads times rows that share one read of the keys: they fill a warp's registers, and past 40 a few may spill."""
 MAX_DRAFTS = 32
 """With more rows a request, the scorer for prefill takes over."""
-_MOST_GROUPS_FOR_TEAMS = 32
+_SMALL_BATCH = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +39,17 @@ class Config:
 def choose(
     launcher: Launcher, heads: int, group_rows: int, groups: int, world: int, itemsize: int, may_share: bool
 ) -> Config:
-    """A rank's share is short, and ends more evenly with less in flight.
-
-    `may_share` says that a block's chunks divide among a team, and that their order cannot change its score.
-    """
-    has_room = launcher.device.resident_blocks(WARPS * 2 * stream.stage_words(itemsize)) >= 2
+    """`may_share` says that a block's chunks divide among a team, and that their order cannot change its score."""
+    device, octets, is_small = launcher.device, -(-heads * group_rows // 8), groups <= _SMALL_BATCH
+    if may_share and is_small and (octets, world, itemsize) == (1, 1, 2):  # Teams have been measured only there.
+        # In a model the previous kernel seldom lets this one start early, and prefetching then only delays it.
+        resident = min(device.resident_blocks(WARPS * (stream.stage_words(itemsize) + 2 * MAX_QUERIES)), 3)
+        return Config(octets, group_rows > 1, 1, resident * device.multiprocessors, prefetch=0, team=WARPS)
+    has_room = device.resident_blocks(WARPS * 2 * stream.stage_words(itemsize)) >= 2
+    # A rank's share is short, and ends more evenly with less in flight.
     stages, prefetch = (2, 1) if world == 1 and has_room else (1, 2)
-    blocks, early = 2 * launcher.device.multiprocessors, launcher.overlaps and groups <= 32
-    team = WARPS if may_share and groups <= _MOST_GROUPS_FOR_TEAMS else 1
-    return Config(-(-heads * group_rows // 8), group_rows > 1, stages, blocks, prefetch * early, team)
+    early = launcher.overlaps and is_small
+    return Config(octets, group_rows > 1, stages, 2 * device.multiprocessors, prefetch * early)
 
 
 def prefill_words(octets: int, stages: int, itemsize: int) -> dict[str, int]:
