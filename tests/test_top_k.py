@@ -220,3 +220,10 @@ def test_kernels_that_serve_any_shape_select_the_same(torch_ops, monkeypatch, ro
     lengths, starts = np.random.default_rng(seed).integers(-1, [[width + 2], [9]], (2, rows), np.int32)
     with bridge.dispatch.coarsely():
         check(torch_ops, random_scores(seed, rows, width, np.float32), 64, lengths, starts)
+
+
+@pytest.mark.parametrize("width", [9000, 40000] if ON_GPU else [9000])
+def test_rows_that_queue_for_the_multiprocessors(torch_ops, width):
+    rows = 1030 if ON_GPU else 130
+    lengths, starts = np.random.default_rng(0).integers(0, [[width + 2], [9]], (2, rows), np.int32)
+    check(torch_ops, random_scores(0, rows, width, np.float32), 512, lengths, starts)

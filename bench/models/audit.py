@@ -4,10 +4,12 @@ The counts stay on the device, so the checks are captured in the server's graphs
 """
 
 import dataclasses
+import functools
 import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -27,6 +29,12 @@ def shared_picks(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     return ((nearest == theirs) & (theirs >= 0)).sum(), (ours >= 0).sum(-1).maximum((theirs >= 0).sum(-1)).sum()
 
 
+@functools.cache
+def _uploaded(table: Tensor, device: torch.device) -> Tensor:
+    """SGLang's pool would upload its table of FP4 values at every call, which no graph can capture."""
+    return table.to(device)
+
+
 def equally_good_rows(layer: Any, inputs: Any, ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Of some rows of an indexer layer: those whose picks score the same, rank for rank, but for rounding; and all.
 
@@ -41,8 +49,8 @@ def equally_good_rows(layer: Any, inputs: Any, ours: Tensor, theirs: Tensor) -> 
     if hasattr(inputs, "out_raw_indices"):
         slots = layer.req_to_token[inputs.req_rows[rows, None], slots * ratio].long() // ratio
     fp8 = pkgutil.resolve_name("sglang.srt.layers.quantization.fp8")
-    fp8.DSV4_DEQUANT_FP4_TABLE = fp8.DSV4_DEQUANT_FP4_TABLE.to(q.device)  # No graph could capture its upload.
-    keys = layer.token_to_kv_pool.get_low_ratio_index_k_dequant(inputs.layer_id, slots.flatten())
+    with mock.patch.object(fp8, "DSV4_DEQUANT_FP4_TABLE", _uploaded(fp8.DSV4_DEQUANT_FP4_TABLE, q.device)):
+        keys = layer.token_to_kv_pool.get_low_ratio_index_k_dequant(inputs.layer_id, slots.flatten())
     terms = (keys.float().view(*slots.shape, -1) @ q.mT).relu() * weights[:, None]
     a, b = terms.sum(-1).where(picks >= 0, -torch.inf).sort().values
     size = terms.abs().sum(-1).where(picks >= 0, 0).amax((0, 2))

@@ -8,6 +8,10 @@ from pallas_kernels.gpu.kernel import bucket
 
 _OTHER_WORDS = 2**14
 """Bounds the shared memory of a selection, less its maxima."""
+_CROWDED_TEAM = 512, 4
+"""Threads and octets where many long rows queue for each multiprocessor, as in prefill."""
+_LONGEST_WITHOUT_CLUSTER = 4096
+"""For scores that need not be in L2. Up to here a cluster's barriers cost more than it saves."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +44,13 @@ def _team(device: Device, rows: int, keys: int, cached: bool) -> tuple[int, int,
     """The threads, octets and cluster size for rows of `keys`. Those `cached` in L2 gain less from a cluster."""
     load = _rows_per_multiprocessor(device, rows)
     least_share = 16384 if cached and load >= 1 / 4 else 2048
-    cluster = max(min(int(1 / load), keys // least_share, device.widest_cluster), 1) if keys > 4096 else 1
+    is_short = keys <= (4096 if cached else _LONGEST_WITHOUT_CLUSTER)
+    cluster = 1 if is_short else max(min(int(1 / load), keys // least_share, device.widest_cluster), 1)
     share = max(keys // cluster, 1024)
     if share <= 4096:
         return *{1024: (128, 1), 2048: (256, 1), 4096: (256, 2)}[share], cluster
+    if load >= 16:
+        return *_CROWDED_TEAM, 1
     if cluster > 2 and load * cluster == 1:  # Large clusters leave some multiprocessors over, so not all would fit.
         return 512, 4, cluster // 2
     if share == 8192 and (cluster == 16 or load > 2):
