@@ -8,9 +8,9 @@ from pallas_kernels.gpu.kernel import bucket
 
 _OTHER_WORDS = 2**14
 """Bounds the shared memory of a selection, less its maxima."""
-_CROWDED_TEAM = 512, 4
+_CROWDED_TEAM = 256, 2
 """Threads and octets where many long rows queue for each multiprocessor, as in prefill."""
-_LONGEST_WITHOUT_CLUSTER = 4096
+_LONGEST_WITHOUT_CLUSTER = 8192
 """For scores that need not be in L2. Up to here a cluster's barriers cost more than it saves."""
 
 
