@@ -19,9 +19,8 @@ import torch
 from bench import cases, peers, timing
 from bench.report import Record
 from bench.task import Call, Task
-from pallas_kernels import bridge
+from pallas_kernels import bridge, source
 from pallas_kernels.bridge.runtime import describe_device
-from pallas_kernels.gpu import cache
 
 STAGES = "Compiling and checking", "Timing"
 
@@ -33,7 +32,7 @@ def obstacle() -> str | None:
 def machine() -> dict[str, str]:
     packages = ["jax", "torch", *["triton", "sglang"] * peers.available()]
     versions = {name: importlib.metadata.version(name) for name in packages}
-    run = {"gpu": torch.cuda.get_device_name(), "date": str(datetime.date.today()), "source": cache.source_digest()}
+    run = {"gpu": torch.cuda.get_device_name(), "date": str(datetime.date.today()), "source": source.digest()}
     return run | versions
 
 

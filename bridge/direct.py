@@ -6,23 +6,26 @@ import itertools
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import torch
 
-from pallas_kernels.bridge import arguments, loading, runtime
+from pallas_kernels.bridge import arguments, loading, overlap, runtime
+from pallas_kernels.gpu import driver
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.interpreter import interpret
-from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher
+from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher, bucket
 from pallas_kernels.gpu.machine import Region
 
-_MODULO_16 = bytes(range(16)) * 16
+_SCRATCH_ALIGNMENT = 256
+_MOST_PLACEMENTS = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
     kernel: Kernel
+    grid: int
     sizes: list[int]
     inputs: list[Buffer]
     outputs: list[Buffer]
@@ -47,8 +50,47 @@ class Recorder(Launcher):
         self.allocated.append(Buffer.dense(shape, dtype, self.tensors + len(self.allocated)))
         return self.allocated[-1]
 
-    def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
-        self.steps.append(Step(kernel, sizes, inputs, outputs))
+    def enqueue(self, kernel: Kernel, grid: int, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
+        self.steps.append(Step(kernel, grid, sizes, inputs, outputs))
+
+
+class Sizes(NamedTuple):
+    """All that may differ between the calls that one plan serves."""
+
+    launches: tuple[tuple[int, tuple[int, ...]], ...]
+    """Each one's grid, and the sizes that it is passed."""
+    results: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+    """The shape and strides of each new tensor."""
+    offsets: tuple[int, ...]
+    """Of the other new buffers, which are parts of one tensor that is freed on return."""
+    scratch_bytes: int
+    spans: tuple[int, ...]
+    """By handle."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    call: arguments.Call
+    recorder: Recorder
+    out: Any
+
+    @property
+    def results(self) -> list[Buffer]:
+        """Those that the caller did not supply. They were allocated first."""
+        return [x for x in self.recorder.allocated if x in jax.tree.leaves(self.out)]
+
+    @property
+    def sizes(self) -> Sizes:
+        recorder, results = self.recorder, self.results
+        parts = [
+            -(-max(x.span, 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for x in recorder.allocated[len(results) :]
+        ]
+        *offsets, total = itertools.accumulate(parts, initial=0)
+        # Torch keeps each size that it is asked for, so a growing context must ask for few.
+        scratch_bytes = max(total, recorder.reserved) if recorder.reserved else total and bucket(total)
+        launches = tuple((step.grid, tuple(step.sizes)) for step in recorder.steps)
+        spans = tuple(x.span for x in self.call.buffers + recorder.allocated)
+        return Sizes(launches, tuple((x.shape, x.strides) for x in results), tuple(offsets), scratch_bytes, spans)
 
 
 def _assembler(results: Any) -> Callable[[list[Any]], Any]:
@@ -65,74 +107,82 @@ def _assembler(results: Any) -> Callable[[list[Any]], Any]:
 
 
 class Plan:
-    """The allocations and launches of an op for one combination of shapes, strides and options."""
+    """The allocations and launches of an op, for one kind of call. It holds no tensor."""
 
-    def __init__(
-        self, recorder: Recorder, out: Any, updated: int | None, tensors: list[Any], interpreted: bool
-    ) -> None:
+    def __init__(self, recording: Recording, updated: int | None, interpreted: bool) -> None:
         """`updated` is the place among the call's arguments of the one that the op updates."""
-        self.device, self.steps, self.interpreted = tensors[0].device, recorder.steps, interpreted
-        self.index, self.assemble, self.updated = self.device.index, _assembler(out), updated
-        self._matches, self._pack = runtime.matcher(tensors), struct.Struct(f"<{len(tensors)}Q").pack
-        self._misalignments = bytes(x.data_ptr() & 15 for x in tensors)
-        # Results are tensors of their own, and come first. The other buffers are parts of one, freed on return.
-        results = [x for x in recorder.allocated if x in jax.tree.leaves(out)]
-        self.new = [(x.shape, x.strides, arguments.torch_dtype(x.dtype)) for x in results]
-        sizes = [-(-x.span // 256) * 256 or 256 for x in recorder.allocated[len(results) :]]
-        self.offsets = list(itertools.accumulate(sizes, initial=0))[:-1]
-        self.scratch_bytes = max(sum(sizes), recorder.reserved)
-
-    def fits(self, tensors: list[Any], addresses: list[int]) -> bool:
-        """Whether the tensors have the layouts of those that were planned for. Bytes are quicker than a loop."""
-        return self._matches(*tensors) and self._pack(*addresses)[::8].translate(_MODULO_16) == self._misalignments
+        call, self.steps, self.interpreted = recording.call, recording.recorder.steps, interpreted
+        self.device, self.index, self.names, self.written = call.device, call.device.index, call.names, call.written
+        self.assemble, self.updated = _assembler(recording.out), updated
+        self.dtypes = [arguments.torch_dtype(x.dtype) for x in recording.results]
+        self._given_results = [x.handle for x in jax.tree.leaves(call.arguments["out"])]
+        self._apart: set[tuple[Any, ...]] = set()
 
     @property
     def kernels(self) -> list[tuple[Kernel, int]]:
         return [] if self.interpreted else [(step.kernel, self.index) for step in self.steps]
 
     @functools.cached_property
-    def _launches(self) -> list[tuple[Any, bytes, Callable[..., bytes], Callable[[list[int]], Any]]]:
-        """For each kernel: its entry, its sizes, and how to pack and to pick its addresses."""
+    def _launches(self) -> list[tuple[Any, Callable[..., bytes], Callable[[list[int]], Any]]]:
+        """For each kernel: its entry, and how to pack its arguments and to pick its addresses."""
         loading.load(self.kernels)
         launches = []
         for step, key in zip(self.steps, self.kernels, strict=True):
-            handles = [x.handle for x in step.inputs + step.outputs] + [0]  # A spare makes even one a tuple.
-            sizes, pack = struct.pack(f"{len(step.sizes)}Q", *step.sizes), struct.Struct(f"{len(handles)}Q").pack
-            launches.append((loading.entries[key], sizes, pack, operator.itemgetter(*handles)))
+            handles = [x.handle for x in step.inputs + step.outputs]
+            pick = (
+                operator.itemgetter(*handles) if handles[1:] else operator.itemgetter(slice(*handles, handles[0] + 1))
+            )
+            launches.append((loading.entries[key], struct.Struct(f"{step.kernel.arguments + 1}Q").pack, pick))
         return launches  # type: ignore[return-value]
 
-    def pretend(self, tensors: list[Any]) -> Any:
+    def prepare_writes(self, sizes: Sizes, values: tuple[int, ...], tensors: list[Any], addresses: list[int]) -> None:
+        """`values` determine `sizes`. Servers use the same memory again and again, so a placement is examined once."""
+        if (placement := (*addresses, *values)) not in self._apart:
+            overlap.check(self.names, tensors, addresses, sizes.spans, self.written)
+            if len(self._apart) >= _MOST_PLACEMENTS:
+                self._apart.clear()
+            self._apart.add(placement)
+        runtime.note_written([tensors[i] for i in self.written])
+
+    def pretend(self, sizes: Sizes, tensors: list[Any]) -> Any:
         """The results, as zeros."""
+        for i in self._given_results:
+            tensors[i].detach().zero_()
+        new = zip(sizes.results, self.dtypes, strict=True)
         return self.assemble(
-            tensors + [torch.zeros(shape, dtype=dtype, device=self.device) for shape, _, dtype in self.new]
+            tensors + [torch.zeros(shape, dtype=dtype, device=self.device) for (shape, _), dtype in new]
         )
 
-    def _allocate(self, empty: Callable[..., torch.Tensor], tensors: list[Any], addresses: list[int]) -> Any:
+    def _allocate(self, empty: Callable[..., Any], sizes: Sizes, tensors: list[Any], addresses: list[int]) -> Any:
         """Returns the scratch, for the caller to hold until it has launched."""
-        scratch = empty((self.scratch_bytes,), (1,), torch.uint8) if self.scratch_bytes else None
-        for new in self.new:
-            tensors.append(tensor := empty(*new))
+        scratch = empty((sizes.scratch_bytes,), (1,), torch.uint8) if sizes.scratch_bytes else None
+        for (shape, strides), dtype in zip(sizes.results, self.dtypes):  # noqa: B905 - a keyword would double its cost
+            tensors.append(tensor := empty(shape, strides, dtype))
             addresses.append(tensor.data_ptr())
         if scratch is not None:
-            addresses += map(scratch.data_ptr().__add__, self.offsets)
+            addresses += map(scratch.data_ptr().__add__, sizes.offsets)
         return scratch
 
-    def __call__(self, tensors: list[Any], addresses: list[int]) -> Any:
+    def __call__(self, sizes: Sizes, tensors: list[Any], addresses: list[int]) -> Any:
         if self.interpreted:
-            _scratch = self._allocate(lambda shape, _, dtype: torch.empty(shape, dtype=dtype), tensors, addresses)
-            self._interpret(addresses)
+            _scratch = self._allocate(
+                lambda shape, _, dtype: torch.empty(shape, dtype=dtype), sizes, tensors, addresses
+            )
+            self._interpret(sizes, addresses)
             return self.assemble(tensors)
         if runtime.current_device() != (index := self.index):
             with runtime.on_device(index):
-                return self(tensors, addresses)
+                return self(sizes, tensors, addresses)
         runtime.bind_context(index)
         launches, stream = self._launches, runtime.current_stream(index)
-        _scratch = self._allocate(runtime.empty_on_current_device, tensors, addresses)
-        for entry, sizes, pack, pick in launches:
-            entry(stream, sizes + pack(*pick(addresses)))
+        _scratch = self._allocate(runtime.empty_on_current_device, sizes, tensors, addresses)
+        for (entry, pack, pick), (grid, passed) in zip(launches, sizes.launches):  # noqa: B905
+            if status := entry(stream, pack(*passed, *pick(addresses), grid)):
+                raise RuntimeError(f"a kernel could not be launched: {driver.explain(status)}")
         return self.assemble(tensors)
 
-    def _interpret(self, addresses: list[int]) -> None:
-        for step in self.steps:
-            regions = [Region(addresses[x.handle], x.span, x in step.outputs) for x in step.inputs + step.outputs]
-            interpret(step.kernel, step.sizes + [region.address for region in regions], regions)
+    def _interpret(self, sizes: Sizes, addresses: list[int]) -> None:
+        for step, (grid, passed) in zip(self.steps, sizes.launches, strict=True):
+            buffers = step.inputs + step.outputs
+            regions = [Region(addresses[x.handle], sizes.spans[x.handle], x in step.outputs) for x in buffers]
+            interpret(step.kernel, grid, [*passed, *(region.address for region in regions)], regions)

@@ -3,37 +3,35 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
+import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from pallas_kernels import checks
-from pallas_kernels.bridge import arguments, custom_ops, direct, fallback, memory, runtime
+from pallas_kernels.bridge import arguments, custom_ops, direct, fallback, gradients, memory, overlap, plans, runtime
 from pallas_kernels.dispatch import Target, forced_target
-from pallas_kernels.gpu import unstable
+from pallas_kernels.gpu import plugin
 from pallas_kernels.op import Implementation, Op, choose, returned
 
 type Binder = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
 """Names a call's arguments, in the order in which they were passed, and appends the defaults."""
 
-_MOST_PLANS = 4096
-_plans: dict[tuple[Any, ...], direct.Plan] = {}
-_latest: dict[tuple[Any, ...], direct.Plan] = {}
-"""By a key that is quicker to make, and that several plans may share."""
 _planned: contextvars.ContextVar[list[direct.Plan] | None] = contextvars.ContextVar("planned", default=None)
 _coarse = contextvars.ContextVar("coarse", default=False)
-_address = torch.Tensor.data_ptr
+_address, _axes = torch.Tensor.data_ptr, operator.attrgetter("ndim")
 
 
 @contextlib.contextmanager
 def planning() -> Iterator[list[direct.Plan]]:
     """Calls are checked and planned, and their kernels neither compiled nor launched."""
-    plans: list[direct.Plan] = []
-    token = _planned.set(plans)
+    planned: list[direct.Plan] = []
+    token = _planned.set(planned)
     try:
-        yield plans
+        yield planned
     finally:
         _planned.reset(token)
 
@@ -49,68 +47,109 @@ def coarsely(wanted: bool = True) -> Iterator[None]:
 
 
 def target_of(device: torch.device) -> Target | None:
-    return forced_target.get() or (Target(runtime.describe_device(device.index)) if device.type == "cuda" else None)
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return forced_target.get() or (Target(runtime.describe_device(device.index)) if is_nvidia else None)
 
 
 def _direct_obstacle(target: Target) -> str | None:
-    return None if target.interpreted else unstable.direct_launch_obstacle()
+    return None if target.interpreted else plugin.obstacle()
 
 
 def obstacle_on(device: torch.device) -> str | None:
     """Why the kernels cannot be launched directly on tensors of a device, or None if they can."""
     target = target_of(device)
-    return _kernel_obstacle(target) or (_direct_obstacle(target) if target else None)
+    return _kernel_obstacle(target, device) or (_direct_obstacle(target) if target else None)
 
 
-def _kernel_obstacle(target: Target | None) -> str | None:
-    return target.device.obstacle if target else "the kernels need CUDA tensors, and these are on the CPU"
+def _kernel_obstacle(target: Target | None, device: torch.device) -> str | None:
+    if target:
+        return target.device.obstacle
+    place = "an AMD GPU" if device.type == "cuda" else "the CPU"
+    return f"the kernels need tensors on an NVIDIA GPU, and these are on {place}"
 
 
-def _plan(op: Op, given: dict[str, Any], tensors: list[Any]) -> direct.Plan | None:
-    """Checks the call, and plans its launches unless it has to go through JAX."""
-    buffers, device = arguments.as_buffers(given)
-    implementation = buffers.pop("implementation")
-    checks.flag("copy", buffers.pop("copy"))
-    op.check(**buffers)
-    target = target_of(device)
-    if choose(op, implementation, _kernel_obstacle(target)) == "xla":
-        return None
-    assert target
+def _check_overlap(described: arguments.Call) -> None:
+    addresses, spans = list(map(_address, described.tensors)), [x.span for x in described.buffers]
+    overlap.check(described.names, described.tensors, addresses, spans, described.written)
+
+
+def _checked(op: Op, described: arguments.Call) -> dict[str, Any]:
+    """What the op's own functions take."""
+    own = {name: x for name, x in described.arguments.items() if name not in ("implementation", "copy")}
+    checks.flag("copy", described.arguments["copy"])
+    op.check(**own)
+    return own
+
+
+def _first_call(op: Op, given: dict[str, Any], key: Any, tensors: list[Any], numbers: list[int]) -> Any:
+    """Checks a call, and returns what `Site.add` does; or, if it must go through JAX, whether kernels run there."""
+    described = arguments.describe(op, given)
+    own, target = _checked(op, described), target_of(described.device)
+    _check_overlap(described)
+    if choose(op, given["implementation"], _kernel_obstacle(target, described.device)) == "xla" or target is None:
+        return False
     if obstacle := _direct_obstacle(target):
         warnings.warn(f"{obstacle}, so calls go through DLPack: slower, and not in CUDA graphs", stacklevel=4)
-        return None
+        return True
     memory.warn_if_reserved()
-    recorder = direct.Recorder(target.device, len(tensors), _coarse.get())
+
+    def record(described: arguments.Call, own: dict[str, Any]) -> direct.Recording:
+        recorder = direct.Recorder(target.device, len(tensors), _coarse.get())
+        return direct.Recording(described, recorder, op.launch_into(recorder, **own))
+
+    def record_with(layouts: Sequence[arguments.Layout], number: Callable[[int], Any]) -> direct.Recording:
+        return record(described := arguments.describe(op, given, layouts, number), _checked(op, described))
+
     updated = list(given).index(op.updates) if op.updates else None
-    return direct.Plan(recorder, op.launch_into(recorder, **buffers), updated, tensors, target.interpreted)
+    plan = direct.Plan(record(described, own), updated, target.interpreted)
+    return plans.site_for(key, described).add(plan, record_with, tensors, numbers)
+
+
+def _through_custom_op(op: Op, given: dict[str, Any]) -> Any:
+    flat = custom_ops.REGISTRY[op.name].flatten(given)
+    if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in flat):
+        return gradients.call(op, given, flat, functools.partial(custom_ops.call, op))
+    return custom_ops.call(op, given)
+
+
+def _as_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return kwargs
 
 
 def call(op: Op, bind: Binder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A kind of call that has been seen before is neither bound nor checked."""
-    if torch.compiler.is_compiling():
-        return custom_ops.call(op, bind(args, kwargs))
-    values, outline = (*args, *kwargs.values()), [op.name, forced_target.get(), _coarse.get(), *kwargs]
+    if torch.compiler.is_compiling() or runtime.is_watched():
+        return _through_custom_op(op, bind(args, kwargs))
+    passed, outline = (*args, *kwargs.values()), [op, forced_target.get(), _coarse.get(), *kwargs]
     tensors: list[torch.Tensor] = []
-    arguments.outline(values, outline, tensors)
-    key, addresses = (*outline, len(tensors), tensors[0].shape if tensors else None), [*map(_address, tensors)]
+    numbers: list[int] = []
+    arguments.outline(passed, outline, tensors, numbers)
+    if runtime.any_requires_grad(*tensors) and torch.is_grad_enabled():
+        return gradients.call(op, bind(args, kwargs), tensors, functools.partial(call, op, _as_given, ()))
+    key, found = (*outline, *map(_axes, tensors)), None
     try:
-        plan = _latest.get(key)
+        site = plans.sites.get(key)
     except TypeError:  # No valid argument is unhashable, and the checks will name this one.
-        plan = _plan(op, bind(args, kwargs), tensors)
-    if plan is None or not plan.fits(tensors, addresses):
-        whole_key = key, arguments.layouts(tensors)
-        if (plan := _plans.get(whole_key) or _plan(op, given := bind(args, kwargs), tensors)) is None:
-            return fallback.call(op, **given)
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-            _latest.clear()
-        _plans[whole_key] = _latest[key] = plan
-    if (planned := _planned.get()) is None:
-        out = plan(tensors, addresses)
+        site = None
+    if site:
+        addresses = [*map(_address, tensors)]
+        found = site.find(values := site.read(numbers, tensors, addresses), tensors, addresses)
+    if not found:
+        given = bind(args, kwargs)
+        if any(map(runtime.is_wrapper, tensors)):
+            return custom_ops.call(op, given)
+        if isinstance(outcome := _first_call(op, given, key, tensors, numbers), bool):
+            return fallback.call(op, outcome, **given)
+        addresses, (found, values) = [*map(_address, tensors)], outcome
+    plan, sizes = found
+    if plan.written:
+        plan.prepare_writes(sizes, values, tensors, addresses)
+    if (planned := _planned.get()) is None or runtime.is_capturing():
+        out = plan(sizes, tensors, addresses)
     else:
         planned.append(plan)
-        out = plan.pretend(tensors)
-    return out if plan.updated is None else returned(out, values[plan.updated])
+        out = plan.pretend(sizes, tensors)
+    return out if plan.updated is None else returned(out, passed[plan.updated])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,10 +158,11 @@ class Frontend:
     copy: bool
 
     def call(self, op: Op, /, **given: Any) -> Any:
-        return call(op, lambda _, kwargs: kwargs, (), dict(given, implementation=self.implementation, copy=self.copy))
+        return call(op, _as_given, (), dict(given, implementation=self.implementation, copy=self.copy))
 
     def describe(self, op: Op, given: dict[str, Any], /) -> dict[str, Any]:
-        return arguments.as_buffers(given)[0]
+        _check_overlap(described := arguments.describe(op, given))
+        return described.arguments
 
     def deliver(self, out: Any, results: Any) -> Any:
         return fallback.deliver(out, results)

@@ -1,4 +1,7 @@
-"""Runs an op on torch tensors by way of JAX: for CPU tensors, the XLA implementation, and unknown JAX versions."""
+"""Runs an op on torch tensors by way of JAX: for CPU tensors, the XLA implementation, and unknown JAX versions.
+
+It takes whatever a direct launch does, so it copies the tensors that DLPack cannot share, and writes pools back.
+"""
 
 import math
 from typing import Any
@@ -7,7 +10,7 @@ import jax
 import torch
 
 from pallas_kernels import dispatch
-from pallas_kernels.bridge import arguments, dlpack
+from pallas_kernels.bridge import arguments, dlpack, runtime
 from pallas_kernels.op import Implementation, Op
 
 
@@ -24,15 +27,18 @@ def deliver(out: Any, results: Any) -> Any:
 
 
 def _write_back(updated: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    runtime.note_written([updated])
     return updated if result.data_ptr() == updated.data_ptr() else updated.copy_(result)
 
 
-def call(op: Op, /, implementation: Implementation, copy: bool, **given: Any) -> Any:
+def call(op: Op, for_kernels: bool, /, implementation: Implementation, copy: bool, **given: Any) -> Any:
     dlpack.refuse_capture(f"this call of {op.name}")
     with jax.enable_x64(True):  # Otherwise JAX would copy int64 indices to narrow them.
         inputs = {name: x for name, x in given.items() if name != "out"}
-        shared = arguments.convert(inputs, lambda name, x: dlpack.share(name, x, copy))
-        results = jax.tree.map(dlpack.to_torch, dispatch.call(op, implementation, donate=True, **shared))
+        shared = arguments.convert(inputs, lambda name, x: dlpack.share(name, x, True, for_kernels=for_kernels))
+        results = jax.tree.map(
+            dlpack.to_torch, dispatch.call(op, implementation if for_kernels else "xla", donate=True, **shared)
+        )
     if not op.updates:
         return deliver(given["out"], results)
     updated = given[op.updates]

@@ -18,10 +18,11 @@ _FOR_RANKS = frozenset({"group", "rank", "world", "replicas", "split", "expected
 _DIFFERENCES = """
 
 From torch:
-    Arrays are tensors, gradients do not flow, and whatever is returned updated was updated in place.
+    Arrays are tensors, and whatever is returned updated was updated in place. Only the values of `top_k` have a
+    gradient; a backward pass through any other result raises.
     out: If the function has it: tensors in the structure of the new results. Selections and candidate lists may have
         surplus rows and columns, which get -1, and either member of a `Selection` may be None.
-    copy: Lets a call that goes through DLPack copy an input that it cannot share. A direct launch never copies.
+    copy: Has no effect. A direct launch never copies, and a call through DLPack copies what it cannot share.
     group: Stands for `axis_name`: a process group, or else, with `rank` and `world`, a function that returns every
         rank's tensor joined along the first axis.
 """

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pallas_kernels.gpu import driver
 from pallas_kernels.gpu.devices import Device
 
 _guards: Any = torch._C._dynamo.guards
@@ -17,14 +18,38 @@ current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 on_device: Any = torch.cuda.device
 empty_on_current_device: Any = _guards._empty_strided_cuda
 """Takes a shape, strides and a dtype, without the argument parsing of `torch.empty`."""
+any_requires_grad: Any = torch._C._any_requires_grad
+note_written: Any = torch._C._increment_version
+"""Takes a list of tensors. Autograd then refuses a backward pass that needs what they held before."""
+
+_dispatch_modes: Any = torch._C._len_torch_dispatch_stack
+_is_jit_tracing: Any = torch._C._is_tracing
+_function_modes: Any = torch._C._len_torch_function_stack
+
+
+def is_watched() -> bool:
+    """Whether something records or fakes torch's operations, and would miss a launch: `make_fx`, say."""
+    return bool(
+        _dispatch_modes()
+        or _is_jit_tracing()
+        or (_function_modes() and torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch))
+    )
+
+
+def is_wrapper(x: torch.Tensor) -> bool:
+    """Whether a tensor's values are not simply those in its memory."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.is_neg()
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache
 def describe_device(index: int) -> Device:
     found: Any = torch.cuda.get_device_properties(index)
-    return Device(
-        found.name, (found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin
-    )
+    sizes = found.multi_processor_count, found.shared_memory_per_block_optin
+    return driver.examine(Device(found.name, (found.major, found.minor), *sizes), index)
 
 
 def bind_context(index: int) -> None:
@@ -34,7 +59,6 @@ def bind_context(index: int) -> None:
         _this_thread.bound = index
 
 
-def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """One call that says whether tensors have the shapes, strides, dtypes and devices of these."""
-    shapes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+def matcher(tensors: Sequence[torch.Tensor], shapes: Sequence[Any], strides: Sequence[Any]) -> Callable[..., bool]:
+    """One call that says whether tensors are of the kinds of these, with these lists of sizes. None stands for any."""
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check

@@ -7,6 +7,8 @@ Results ascend by index and end in -1. `implementation` is "pallas", "xla", or N
 import importlib.util
 from typing import TYPE_CHECKING
 
+from pallas_kernels import source  # noqa: F401 - it notes the files before any other is read
+
 if TYPE_CHECKING:
     from pallas_kernels.api import *  # noqa: F403
 else:

@@ -7,19 +7,32 @@ from typing import Any
 from pallas_kernels.gpu.kernel import Buffer
 
 INDEX = ("int32", "int64")
+FLOATS = ("bfloat16", "float16", "float32")
 MAX_K = 4096
 MAX_WIDTH = 2**21
+LAYOUT_ADVICE = "use .clone(memory_format=torch.contiguous_format), or pass implementation='xla'"
 
 
 def array(name: str, x: Any, dtypes: Sequence[str], *shape: int | str) -> Buffer:
     """Requires an array of the given shape, in which a string stands for any size."""
+    is_array = isinstance(x, Buffer)
+    fits = is_array and x.ndim == len(shape)
+    fits = fits and all(isinstance(n, str) or n == m for n, m in zip(shape, x.shape, strict=True))
+    if fits and x.dtype.name in dtypes:
+        return x
     wanted = f"{' or '.join(dtypes)} [{', '.join(map(str, shape))}]"
-    if not isinstance(x, Buffer):
+    if not is_array:
         raise TypeError(f"{name} must be an array of {wanted}, got {type(x).__name__}")
-    fits = x.ndim == len(shape) and all(isinstance(n, str) or n == m for n, m in zip(shape, x.shape, strict=True))
-    if x.dtype.name not in dtypes or not fits:
-        raise ValueError(f"{name} must be {wanted}, got {x.dtype.name} {list(x.shape)}")
-    return x
+    advice = f"; {_conversion(x.dtype.name, dtypes)}" if fits else ""
+    raise ValueError(f"{name} must be {wanted}, got {x.dtype.name} {list(x.shape)}{advice}")
+
+
+def _conversion(given: str, wanted: Sequence[str]) -> str:
+    """Engines keep packed and FP8 values in any type of one byte, which a cast would garble."""
+    of_one_byte = [name for name in wanted if "8" in name]
+    if "8" in given and of_one_byte:
+        return f"if it holds the bytes of {of_one_byte[0]}, view it as that"
+    return f"cast it to {wanted[0]}"
 
 
 def optional(name: str, x: Any, dtypes: Sequence[str], *shape: int | str) -> None:
@@ -66,14 +79,14 @@ def width(name: str, size: int) -> None:
 
 def unit_stride(name: str, x: Buffer) -> None:
     if not x.unit_stride:
-        raise ValueError(f"{name} must have stride 1 in its last axis (any row stride works), got strides {x.strides}")
+        raise ValueError(f"{name} must have stride 1 in its last axis, got strides {x.strides}; {LAYOUT_ADVICE}")
 
 
 def aligned(name: str, x: Buffer, size: int = 16) -> None:
     if not x.unit_stride or x.alignment < size:
         raise ValueError(
             f"{name} must have a contiguous last axis whose runs start on multiples of {size} bytes, got strides "
-            f"{x.strides} and an address of {x.misalignment} modulo 16"
+            f"{x.strides} and an address of {x.misalignment} modulo 16; {LAYOUT_ADVICE}"
         )
 
 
@@ -85,8 +98,16 @@ def output(name: str, x: Any, dtype: str, *shape: int, exact: bool = False) -> N
     if any(have < need for have, need in zip(x.shape, shape, strict=True)):
         raise ValueError(f"{name} must be at least {list(shape)}, got {list(x.shape)}")
     unit_stride(name, x)
+    distinct(name, x)
+
+
+def distinct(name: str, x: Buffer) -> None:
+    """For an array that is written: no two of its elements may be one in memory, as they are after `expand`."""
     reach = 1
     for stride, size in sorted(zip(x.strides, x.shape, strict=True)):
         if size > 1 and stride < reach and all(x.shape):
-            raise ValueError(f"{name} must have rows that do not overlap, got strides {x.strides} for {list(x.shape)}")
+            raise ValueError(
+                f"{name} must have rows that do not overlap, got strides {x.strides} for {list(x.shape)}; "
+                "give it memory of its own with .contiguous()"
+            )
         reach += (size - 1) * stride

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from pallas_kernels import ranks
+from pallas_kernels import axes, ranks
+from pallas_kernels.gpu import driver
 from pallas_kernels.gpu.devices import H100, Device
 from pallas_kernels.gpu.jax_launcher import JaxLauncher
 from pallas_kernels.gpu.kernel import Buffer
@@ -49,6 +50,7 @@ def find_target(array: Any = None) -> tuple[Target | None, str | None]:
         return None, f"the kernels need an NVIDIA GPU, and JAX is using {device.device_kind}"
     major, minor = map(int, capability.split("."))
     found = Device(device.device_kind, (major, minor), device.core_count, device.shared_memory_per_block_optin)
+    found = driver.examine(found, device.local_hardware_id)
     return Target(found), found.obstacle
 
 
@@ -74,16 +76,13 @@ def _is_placed(x: Any) -> bool:
 
 def _run(op: Op, target: Target | None, tree: Any, statics: tuple[Any, ...], updated: Any, arrays: list[Any]) -> Any:
     """`statics` has the leaves of the arguments' `tree`, with None for each of `arrays`."""
-
-    def arguments(convert: Callable[[Any], Any]) -> dict[str, Any]:
-        remaining = map(convert, arrays)
-        others = tree.unflatten([next(remaining) if x is None else x[1] for x in statics])
-        return others | ({} if updated is None else {op.updates: jax.tree.map(convert, updated)})
-
-    buffers = arguments(lambda x: Buffer.dense(x.shape, x.dtype, x))
+    remaining = iter(arrays)
+    given = tree.unflatten([next(remaining) if x is None else x[1] for x in statics])
+    given = axes.merge(op.axes, given | ({} if updated is None else {op.updates: updated}))
+    buffers = jax.tree.map(lambda x: Buffer.dense(x.shape, x.dtype, x) if _is_array(x) else x, given)
     op.check(**buffers, out=None)
     if target is None or op.launch is None:
-        return op.reference(**arguments(lambda x: x))
+        return op.reference(**given)
     launcher = JaxLauncher(target.device, target.interpreted)
     out = op.launch_into(launcher, **buffers, out=None)
     return jax.tree.map(launcher.result, returned(out, buffers.get(op.updates)))
@@ -132,7 +131,8 @@ class _Frontend:
 
     def describe(self, op: Op, arguments: dict[str, Any]) -> dict[str, Any]:
         check_kinds(op, arguments)
-        return jax.tree.map(lambda x: Buffer.dense(x.shape, x.dtype) if _is_array(x) else _plain(x), arguments)
+        buffers = jax.tree.map(lambda x: Buffer.dense(x.shape, x.dtype) if _is_array(x) else _plain(x), arguments)
+        return axes.merge(op.axes, buffers)
 
     def deliver(self, out: None, results: Any) -> Any:
         return results

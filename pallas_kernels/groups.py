@@ -1,5 +1,6 @@
 """Consecutive rows of one request, in groups that a kernel scores against one read of the keys."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,11 +11,14 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
 
+MOST_DRAFTS = 16
+"""Up to this many rows a request are a speculative draft, whose length is fixed and worth a kernel of its own."""
+
 
 def check_starts(name: str, starts: Any) -> int:
     """Returns the number of requests."""
     requests = checks.array(name, starts, checks.INDEX, "requests + 1").shape[0] - 1
-    if requests < 1:
+    if requests < 0:
         raise ValueError(f"{name} must have an entry for each request and one more, got {requests + 1}")
     return requests
 
@@ -65,6 +69,17 @@ class Groups:
     def all_full(self) -> bool:
         static = self.starts is None and self.offset is None and isinstance(self.per_request, int)
         return static and self.per_request % self.size == 0
+
+    def within(self, offset: Value, rows: Value) -> "Groups":
+        """For a tile of the batch. It keeps only the requests that reach into the tile, or its cost would be theirs."""
+        whole = dataclasses.replace(self, offset=offset)
+        if self.starts is None:
+            return whole
+        requests, start = self.starts.shape[0] - 1, lambda request: whole._start(request, rows)
+        first, last = (last_at_most(row, requests, start) for row in (0, rows - 1))
+        entries = lanes.clamp(last + 1, first, requests) - first + 1
+        starts = dataclasses.replace(self.starts, base=self.starts.at(first), shape=(entries,))
+        return dataclasses.replace(whole, starts=starts)
 
     def count(self, rows: Value) -> Value:
         if self.starts is not None:

@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
+from pallas_kernels.axes import Axes
 from pallas_kernels.gpu.kernel import Launcher
 
 type Empty = Callable[[tuple[int, ...], Any], Any]
 type Implementation = Literal["pallas", "xla"] | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Op:
     """The functions take the public one's arguments by keyword; `check` and `launch` get `Buffer`s for arrays."""
 
@@ -24,6 +25,7 @@ class Op:
     reference: Callable[..., Any]
     updates: str = ""
     """The argument whose new value the op returns: alone, or as the second of a pair."""
+    axes: Axes = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         OPS[self.name] = self

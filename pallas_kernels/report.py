@@ -4,8 +4,8 @@ import importlib.metadata
 
 import jax
 
-from pallas_kernels import dispatch
-from pallas_kernels.gpu import cache, unstable
+from pallas_kernels import dispatch, source
+from pallas_kernels.gpu import cache, plugin
 from pallas_kernels.op import OPS, choose
 
 
@@ -25,11 +25,11 @@ def lines() -> list[str]:
             f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors, {gpu.shared_bytes // 1024} KiB"
         )
         reason = obstacle or f"{gpu.architecture} is {'measured' if gpu.capability == (9, 0) else 'only compiled'}"
-    direct = obstacle or unstable.direct_launch_obstacle()
+    direct = obstacle or plugin.obstacle()
     return [
         f"Device:   {device}",
         f"Versions: {', '.join(f'{x} {_version(x)}' for x in ('pallas-kernels', 'jax', 'jaxlib', 'torch'))}",
-        f"Source:   {cache.source_digest()}",
+        f"Source:   {source.digest()}",
         f"Torch:    {f'through DLPack, as {direct}' if direct else 'direct launch'}",
         f"Cache:    {cache.folder() or 'off'}",
         "",

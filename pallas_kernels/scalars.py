@@ -1,5 +1,6 @@
 """Indices that may be a Python int or a scalar on the device: `layer=`, on a pool's leading axis, and `rank=`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pallas_kernels import checks
@@ -16,7 +17,7 @@ def check(name: str, index: Any, count: int) -> None:
         checks.integer(name, index, 0, count - 1)
 
 
-def check_pool(name: str, pool: Any, layer: Any, dtypes: list[str], *shape: int | str) -> Buffer:
+def check_pool(name: str, pool: Any, layer: Any, dtypes: Sequence[str], *shape: int | str) -> Buffer:
     """Requires an array of `shape`, behind a layer axis if and only if there is a layer."""
     if isinstance(pool, Buffer) and pool.ndim == len(shape) + 1 and layer is None:
         raise ValueError(f"{name} has a layer axis, {list(pool.shape)}, so layer must say which one to use")

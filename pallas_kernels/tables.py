@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from pallas_kernels import checks
+from pallas_kernels import axes, checks
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Size, elementwise
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree
 from pallas_kernels.records import PagedTokenTable, PageTable, SlotList, Table, TokenTable
+
+AXES = axes.vectors("table.requests", "table.starts")
 
 
 @pytree
@@ -65,8 +67,8 @@ def check(table: Any, rows: int) -> None:
         checks.integer("table.capacity (by default the length of table.slots)", capacity(table), 1, checks.MAX_WIDTH)
         return
     name = "table.pages" if isinstance(table, PageTable) else "table.slots"
-    lines = checks.array(name, entries(table), ["int32"], rows if table.requests is None else "lines", "width").shape[0]
-    if rows and not lines:
+    lines = checks.array(name, entries(table), checks.INDEX, rows if table.requests is None else "lines", "width")
+    if rows and not lines.shape[0]:
         raise ValueError(f"{name} must have at least one line, got none")
     checks.optional("table.requests", table.requests, checks.INDEX, rows)
     if isinstance(table, PageTable | PagedTokenTable):
@@ -113,7 +115,7 @@ class Line:
             slot = entry + position - lanes.divide(position, size) * size
             return lanes.pick(lanes.below(entry, 2**31 - size), slot, -1)
         if isinstance(self.table, TokenTable):
-            return lanes.pick(entry >= 0, lanes.divide(entry, self.table.ratio), -1)
+            return lanes.pick(lanes.below(entry, lanes.INT_MAX), lanes.divide(entry, self.table.ratio), -1)
         size = self.table.page_size
         slot = (entry - lanes.divide(position, size)) * size + position
         return lanes.pick(lanes.below(entry, 2**31 // size), slot, -1)

@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_kernels.records import Table
 from pallas_kernels.reference import tables
-from pallas_kernels.reference.rounding import to_bf16
+from pallas_kernels.reference.rounding import to_bf16, widen
 
 GRID = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
@@ -20,7 +20,10 @@ def power_of_two(biased_exponent: jax.Array) -> jax.Array:
 
 def dequantize_fp4(payload: jax.Array, scales: jax.Array) -> jax.Array:
     codes = jnp.stack([payload & 15, payload >> 4], -1).reshape(*scales.shape, 32)
-    values = jnp.asarray(np.concatenate([GRID, -GRID]))[codes] * power_of_two(scales)[..., None]
+    # Byte 0 is 2^-127, which XLA may flush to zero, so its half goes with the code. Byte 255 is NaN.
+    grids = jnp.asarray(np.concatenate([GRID, -GRID]) * np.float32([[1], [0.5]]))
+    factors = jnp.where(scales == 255, jnp.nan, power_of_two(jnp.maximum(scales, 1)))
+    values = grids[(scales == 0).astype(jnp.int32)[..., None], codes] * factors[..., None]
     return values.reshape(*scales.shape[:-1], 128).astype(jnp.bfloat16)
 
 
@@ -54,6 +57,7 @@ def scores_at(
         total = to_bf16(to_bf16(jnp.maximum(dots, 0) * to_bf16(weights)).sum(-1))
         return jnp.where(exists, total, -jnp.inf), exists
 
+    q, weights = to_bf16(widen(q)).astype(jnp.bfloat16), widen(weights)
     # A few rows at a time, so that their decoded keys stay within about a gibibyte.
     return lax.map(row, (q, weights, slots), batch_size=max(min(2**21 // slots.shape[1], len(q)), 1))
 
@@ -63,7 +67,7 @@ def candidate_positions(candidates: jax.Array, lengths: jax.Array) -> jax.Array:
     blocks = candidates[:, :, None]
     positions = 8 * blocks + jnp.arange(8, dtype=jnp.int32)
     visible = (blocks >= 0) & (blocks < 2**27) & (positions < lengths[:, None, None])
-    return jnp.where(visible, positions, -1).reshape(len(candidates), 8 * candidates.shape[1])
+    return jnp.where(visible, positions, -1).astype(jnp.int32).reshape(len(candidates), 8 * candidates.shape[1])
 
 
 def dense_positions(table: Table, lengths: jax.Array) -> jax.Array:

@@ -116,4 +116,5 @@ def keep_tails(candidates: jax.Array, row_starts: jax.Array, tail_starts: jax.Ar
     source = row_starts[request + 1] - (tail_starts[request + 1] - row)
     inside = (tail_starts[request] <= row) & (row < tail_starts[request + 1])
     exists = inside & (row_starts[request] <= source) & (source < len(candidates))
-    return jnp.where(exists[:, None], jnp.asarray(candidates)[source], -1)
+    kept = jnp.where(exists[:, None] & (len(row_starts) > 1), jnp.asarray(candidates)[source], -1)
+    return jnp.clip(kept, -(2**31), 2**31 - 1).astype(jnp.int32)

@@ -1,5 +1,6 @@
 """Kimi Delta Attention: verify, commit and decode."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState, KdaWeights
-from pallas_kernels.reference.rounding import to_bf16, widen
+from pallas_kernels.reference.rounding import rounded, widen
 
 
 def _unit(x: jax.Array) -> jax.Array:
@@ -35,6 +36,16 @@ def _write(pool: jax.Array, layer: tuple[Any, ...], rows: Any, live: Any, values
     rows = jnp.where(live & _within(rows, count), rows, count)
     corner = map(slice, values.shape[values.ndim - pool.ndim + len(layer) + 1 :])
     return jnp.asarray(pool).at[*layer, rows, *corner].set(values.astype(pool.dtype), mode="drop")
+
+
+def _by_tap(conv: jax.Array) -> jax.Array:
+    """Windows `[..., 3, C]`, from either order."""
+    return conv.mT if conv.shape[-1] == 3 else conv
+
+
+def _like(pool: jax.Array, conv: jax.Array) -> jax.Array:
+    """Windows in the order of a pool's."""
+    return conv.mT if conv.shape[-1] != pool.shape[-1] else conv
 
 
 def _layer_of(record: Any, layer: Any) -> tuple[Any, ...]:
@@ -69,11 +80,12 @@ def _run(
     """The output from each request's `start`, and both kinds of scratch with a row for each request."""
     requests, tokens, heads, _ = gate.shape
     weights = jax.tree.map(widen, weights)
-    raw = jnp.concatenate([start.conv, qkv], 1)
+    raw = jnp.concatenate([rounded(widen(_by_tap(start.conv)), qkv.dtype), widen(qkv)], 1)
     windows = jnp.stack([raw[:, t + 1 : t + 4] for t in range(tokens)], 1)
-    conv = sum(widen(raw[:, tap : tap + tokens]) * weights.conv[:, tap] for tap in range(4))
+    conv = sum(raw[:, tap : tap + tokens] * weights.conv[:, tap] for tap in range(4))
     conv = jax.nn.silu(conv if weights.conv_bias is None else conv + weights.conv_bias)
-    q, k, v = jnp.unstack((to_bf16(conv) if round_conv else conv).reshape(requests, tokens, 3, heads, 128), axis=2)
+    conv = rounded(conv, qkv.dtype) if round_conv else conv
+    q, k, v = jnp.unstack(conv.reshape(requests, tokens, 3, heads, 128), axis=2)
 
     rate, z = jnp.exp(weights.a_log)[:, None], widen(gate) + weights.dt_bias.reshape(heads, 128)
     log_decay = -rate * jax.nn.softplus(z) if lower_bound is None else lower_bound * jax.nn.sigmoid(rate * z)
@@ -88,7 +100,7 @@ def _run(
         out *= lax.rsqrt((out * out).mean(-1, keepdims=True) + norm_eps) * weights.norm
         out *= jax.nn.sigmoid(widen(norm_gate))
     k, v, log_decay, beta = (x.swapaxes(1, 2) for x in updates)
-    out = jnp.where(live[:, None, None, None], out, 0).astype(jnp.bfloat16)
+    out = jnp.where(live[:, None, None, None], out, 0).astype(qkv.dtype)
     return out, KdaSnapshots(states, windows), KdaRing(k, v, log_decay, beta, windows)
 
 
@@ -114,6 +126,7 @@ def kda_verify(
     start = jax.tree.map(lambda pool: _read(pool, _layer_of(state, layer), slots), state)
     out, snapshots, ring = _run(qkv, gate, beta, weights, start, live, lower_bound, norm_gate, norm_eps, round_conv)
     rows, ring_rows = _rows(slots, scratch_rows, ring_rows)
+    snapshots, ring = (dataclasses.replace(x, conv=_like(scratch.conv, x.conv)) for x in (snapshots, ring))
 
     def record(pool: jax.Array, at: jax.Array, values: jax.Array) -> jax.Array:
         return _write(pool, _layer_of(scratch, layer), at, live, values)
@@ -141,7 +154,7 @@ def kda_decode(
     start = jax.tree.map(lambda pool: _read(pool, at, slots), state)
     qkv, gate, beta, norm_gate = jax.tree.map(lambda x: x[:, None], (qkv, gate, beta, norm_gate))
     out, after, _ = _run(qkv, gate, beta, weights, start, live, lower_bound, norm_gate, norm_eps, round_conv)
-    new = KdaState(after.recurrent[:, 0], after.conv[:, 0])
+    new = KdaState(after.recurrent[:, 0], _like(state.conv, after.conv[:, 0]))
     return out[:, 0], jax.tree.map(lambda pool, x: _write(pool, at, slots, live, x), state, new)
 
 
@@ -171,7 +184,7 @@ def kda_commit(
         targets.insert(0, (track_slots, track_steps, live & (track_steps >= 0) & (track_steps < accepted)))
 
     def after(state: KdaState, layer: tuple[Any, ...], step: jax.Array) -> KdaState:
-        conv = _read(scratch.conv, layer, rows, step)
+        conv = _like(state.conv, _read(scratch.conv, layer, rows, step))
         if isinstance(scratch, KdaSnapshots):
             return KdaState(_read(scratch.recurrent, layer, rows, step), conv)
         ring = [widen(_read(x, layer, ring_rows)) for x in (scratch.k, scratch.v, scratch.log_decay, scratch.beta)]

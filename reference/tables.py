@@ -31,8 +31,10 @@ def slots_of(table: Table, positions: jax.Array) -> jax.Array:
         usable &= (page >= 0) & (page <= 2**31 // table.page_size - 1)
         slots = page * table.page_size + positions % table.page_size
     else:
-        slots = entries[lines, positions * table.ratio] // table.ratio
-    return jnp.where(usable & (slots >= 0), slots, -1)
+        token = entries[lines, positions * table.ratio]
+        usable &= token < 2**31 - 1
+        slots = token // table.ratio
+    return jnp.where(usable & (slots >= 0), slots, -1).astype(jnp.int32)
 
 
 def of_rows(table: Table, rows: jax.Array) -> Table:

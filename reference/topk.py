@@ -9,7 +9,7 @@ from jax import lax
 from pallas_kernels.records import Selection, Table
 from pallas_kernels.reference import tables
 
-_LOWEST = -(2**31)
+_LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 
 
 def ranks(scores: jax.Array, eligible: jax.Array) -> jax.Array:
@@ -53,7 +53,11 @@ def top_k(
     columns = best(ranks(scores, eligible), k)
     picked = columns >= 0
     picks = jnp.where(picked, columns - first, -1)
-    result: Any = picks if offsets is None else jnp.where(picked, picks + offsets.astype(jnp.int32)[:, None], -1)
+    result: Any = picks
+    if offsets is not None:
+        moved = picks + jnp.clip(offsets, _LOWEST, _HIGHEST).astype(jnp.int32)[:, None]
+        fits = (offsets[:, None] > _LOWEST) & (offsets[:, None] < _HIGHEST - jnp.maximum(picks, 0))
+        result = jnp.where(picked & fits, moved, -1)
     if table is not None:
         result = Selection(result, tables.slots_of(table, picks))
     if return_values:

@@ -1,5 +1,6 @@
 """One suite for every host: kernels run on the GPU if there is one, and in the interpreter if not."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -72,8 +73,8 @@ def unknown_jax(monkeypatch):
     @contextlib.contextmanager
     def context():
         with monkeypatch.context() as patch, pytest.warns(UserWarning, match="calls go through DLPack"):
-            for name, value in dict(_direct_obstacle=lambda _: "the JAX is unknown", _plans={}, _latest={}).items():
-                patch.setattr(bridge.dispatch, name, value)
+            patch.setattr(bridge.dispatch, "_direct_obstacle", lambda _: "the JAX is unknown")
+            patch.setattr(bridge.plans, "sites", collections.OrderedDict())
             yield
 
     return context

@@ -47,11 +47,10 @@ class Guards:
         self.before = [room.clone() for room in self.rooms]
         self.written += jax.tree.leaves((placed.get(OPS[name].updates), placed.get("out")))
 
-        def allocate(plan, _, given, addresses):
-            made = [self.empty(shape, dtype) for shape, _, dtype in plan.new]
+        def allocate(plan, _, sizes, given, addresses):
+            made = [self.empty(shape, dtype) for (shape, _), dtype in zip(sizes.results, plan.dtypes, strict=True)]
             given += made
-            spans = {x.handle: x.span for step in plan.steps for x in step.inputs + step.outputs}
-            made += [self.empty((spans.get(len(given) + i, 0),), torch.uint8) for i in range(len(plan.offsets))]
+            made += [self.empty((span,), torch.uint8) for span in sizes.spans[len(given) :]]
             addresses += [x.data_ptr() for x in made]
             self.written += made
 

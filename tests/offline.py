@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import pallas_kernels as pk
 from pallas_kernels import dispatch
 from pallas_kernels.bridge.direct import Recorder
-from pallas_kernels.gpu import compiler, unstable
+from pallas_kernels.gpu import compiler, plugin
 from pallas_kernels.gpu.devices import EXAMPLES, H100
 
 
@@ -162,7 +162,8 @@ def record(device, function, *arguments):
 
     def note(op, implementation, **given):
         as_buffer = lambda x: recorder.empty(x.shape, x.dtype) if hasattr(x, "shape") else x  # noqa: E731
-        op.launch_into(recorder, **jax.tree.map(as_buffer, given), out=None)
+        op.check(**(buffers := jax.tree.map(as_buffer, given)), out=None)
+        op.launch_into(recorder, **buffers, out=None)
 
     original, dispatch.call = dispatch.call, note
     try:
@@ -183,15 +184,13 @@ def load_stub(device=H100):
 
 def compile_and_launch(device, step, driver):
     kernel, launch = step.kernel, Launch.in_dll(driver, "last_launch")
-    entry = unstable.load_module(compiler.lower(kernel, device), 0)
+    entry = plugin.load(kernel, compiler.lower(kernel, device), 0)
     arguments = [0xA5 << 32] * len(step.sizes + step.inputs + step.outputs)
-    entry(0x5150, struct.pack(f"{len(arguments)}Q", *arguments))
+    assert not entry(0x5150, struct.pack(f"{len(arguments) + 1}Q", *arguments, step.grid))
     assert (launch.stream, ctypes.c_long.in_dll(driver, "first_argument").value) == (0x5150, arguments[0])
-    assert (launch.grid[0] * launch.grid[1], launch.block[0]) == (kernel.grid * kernel.cluster, kernel.threads)
+    assert (launch.grid[0] * launch.grid[1], launch.block[0]) == (step.grid * kernel.cluster, kernel.threads)
     assert launch.shared <= device.shared_bytes
-    print(
-        f"launched {kernel.body.__name__}: {kernel.grid} x {kernel.threads} threads, {launch.shared} bytes", flush=True
-    )
+    print(f"launched {kernel.body.__name__}: {step.grid} x {kernel.threads} threads, {launch.shared} bytes", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,11 @@ import tempfile
 from unittest import mock
 
 import torch
-from support import SMALL_GPU, SMALL_TILE
+from support import SMALL_GPU, SMALL_TILE, recording_kernels
 
 from bench.models import stand_ins, weights
 from bench.models.shapes import MODELS
 from pallas_kernels import dispatch
-from pallas_kernels.bridge import dispatch as bridge_dispatch
 from pallas_kernels.bridge.sglang import plugin, warming
 from pallas_kernels.indexer import tiling
 
@@ -52,10 +51,6 @@ def _mend_tritons_interpreter():
     pkgutil.resolve_name("sglang.kernels.ops.attention.fla.fused_recurrent").exp = lambda x: language.exp(x)
 
 
-def _kernels(plans):
-    return {step.kernel for plan in plans for step in plan.steps}
-
-
 class Server:
     def __init__(self, model, variant, families, config, **settings):
         os.environ["PALLAS_KERNELS_SGLANG"] = families
@@ -79,8 +74,8 @@ class Server:
             self.scheduler = sglang("managers.scheduler.Scheduler")(args, sglang("server_args.PortArgs").init_new(args))
         self.runner = self.scheduler.tp_worker.model_runner
         weights.make_lifelike(self.runner.model)
-        self.scheduler.get_init_info()
-        self._warm = _kernels(bridge_dispatch._plans.values())
+        with recording_kernels() as self._warm:
+            self.scheduler.get_init_info()
         self.table, page = self.runner.req_to_token_pool.req_to_token, self.scheduler.page_size
         pages = 1 + torch.randperm(4 * CONTEXT // page).view(4, -1, 1)
         self.table[1:5, :CONTEXT] = (pages * page + torch.arange(page)).flatten(1)
@@ -103,9 +98,8 @@ class Server:
 
     @contextlib.contextmanager
     def needing_no_new_kernel(self):
-        bridge_dispatch._plans.clear(), bridge_dispatch._latest.clear()
-        yield
-        used = _kernels(bridge_dispatch._plans.values())
+        with recording_kernels() as used:
+            yield
         assert used and used <= self._warm, [x.description for x in used - self._warm]
 
     @contextlib.contextmanager

@@ -1,10 +1,12 @@
 """Inputs, oracles and front ends for the tests. Tests hold NumPy arrays."""
 
+import contextlib
 import dataclasses
 import os
 import pathlib
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import ml_dtypes
@@ -188,6 +190,20 @@ def few_bit_rope(seed, tokens, ratio=1):
     rng = np.random.default_rng(seed)
     table = (rng.integers(-256, 257, (50, 64)) / 256).astype(np.float32)
     return pk.Rope(table, rng.choice(ints(*range(-2, 53), INT_MAX), tokens), ratio)
+
+
+@contextlib.contextmanager
+def recording_kernels():
+    """Forgets the bridge's plans, and gives the set of kernels in those that are made from now on."""
+    seen, make = set(), bridge.direct.Plan.__init__
+
+    def note(plan, *arguments):
+        make(plan, *arguments)
+        seen.update(step.kernel for step in plan.steps)
+
+    bridge.plans.sites.clear()
+    with mock.patch.object(bridge.direct.Plan, "__init__", note):
+        yield seen
 
 
 def run_python(*arguments, on_demand=True, **environment):

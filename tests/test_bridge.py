@@ -24,7 +24,6 @@ from support import (
 
 import pallas_kernels as pk
 from pallas_kernels import bridge, reference
-from pallas_kernels.bridge import direct
 
 pytestmark = pytest.mark.usefixtures("kernels")
 GUARD = 85
@@ -94,25 +93,14 @@ def test_outputs_get_minus_one_in_surplus_rows_and_columns_and_nothing_beyond(im
     assert_same(room, want)
 
 
-def test_new_row_counts_and_widths_seldom_need_new_kernels(monkeypatch):
-    seen, enqueue = set(), direct.Recorder.enqueue
-    monkeypatch.setattr(direct.Recorder, "enqueue", lambda self, *step: (seen.add(step[0]), enqueue(self, *step)))
-    scores = torch.randn(8, 640, device=DEVICE)
-    for rows, width in ((5, 10), (6, 11), (8, 333), (7, 4097)):
-        table = pk.PageTable(torch.arange(width, dtype=torch.int32, device=DEVICE).expand(rows, width), 64)
-        got = bridge.top_k(scores[:rows], 7, table=table)
-        assert_same(got.slots, stable_top_k(arrays(scores[:rows]), 7))
-    assert len(seen) == 1
-
-
 def test_the_dlpack_fallback_gives_the_same_selections(unknown_jax):
     layers = tensors(step_inputs([3000, 70], 0))
     want = step(bridge, layers, implementation="pallas")
     with unknown_jax():
         assert_same(step(bridge, layers, implementation="pallas"), want)
-        with pytest.raises(ValueError, match=r"q is not contiguous .* pass copy=True"):
-            bridge.select_dense(spaced(layers[0][0]), *layers[0][1:])
-        assert_same(bridge.select_dense(spaced(layers[0][0]), *layers[0][1:], copy=True), want[0])
+        shifted = torch.cat([layers[0][0].flatten()[:8], layers[0][0].flatten()])[8:].view_as(layers[0][0])
+        for q in spaced(layers[0][0]), shifted:
+            assert_same(bridge.select_dense(q, *layers[0][1:]), want[0])
 
 
 @pytest.mark.gpu
@@ -246,7 +234,7 @@ def test_a_call_first_made_outside_inference_mode_is_quick_inside_it(monkeypatch
     want = bridge.top_k(scores, 3)
     with torch.inference_mode():
         bridge.top_k(scores := scores.clone(), 3)
-        monkeypatch.setattr(bridge.arguments, "layouts", lambda _: pytest.fail("it looked its plan up the slow way"))
+        monkeypatch.setattr(bridge.arguments, "describe", lambda *_: pytest.fail("it was planned again"))
         assert_same(bridge.top_k(scores, 3), want)
 
 

@@ -27,14 +27,13 @@ def test_a_multiprocessor_has_room_for_its_part_of_a_scorer_and_no_more(architec
     device = EXAMPLES[architecture]
     cases = [(pk.fp4_scores, *layer(rows, heads, capacity=4096)) for rows in (1, 500) for heads in range(8, 65, 8)]
     for case in *cases, CASES["verify"], CASES["blocks_of_drafts"], blocks("bfloat16", 100, 1):
-        kernel = record(device, *case)[0].kernel
-        assert device.resident_blocks(sum(dict(kernel.shared).values())) * device.multiprocessors == kernel.grid
+        step = record(device, *case)[0]
+        assert device.resident_blocks(sum(dict(step.kernel.shared).values())) * device.multiprocessors == step.grid
 
 
 @pytest.mark.skipif(ON_GPU, reason="the stub driver stands in for a GPU")
 @pytest.mark.parametrize("run", RUNS)
 def test_kernels_compile_without_spills_and_launch(run):
-    """Also on a JAX that the bridge does not know yet, which then has to have the newest signature that it does."""
     names, device = RUNS[run], EXAMPLES[run.removesuffix("-more")]
     log = run_python(
         ROOT / "tests" / "offline.py", device.architecture, *names, JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_SASS="1"

@@ -1,5 +1,7 @@
 """Every stated limit: the checks accept it, and both front ends refuse one more before anything is built or held."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -8,7 +10,7 @@ from offline import shaped
 from support import DEVICE, map_arrays
 
 import pallas_kernels as pk
-from pallas_kernels import bridge
+from pallas_kernels import bridge, checks
 from pallas_kernels.bridge.arguments import torch_dtype
 from pallas_kernels.gpu.kernel import Launcher
 
@@ -61,7 +63,7 @@ LIMITS = [
     ("store_fp4_keys", "cache", 2**27, lambda n: dict(cache=cache(n), keys=bf16(1, 128), slots=i32(1))),
     ("prepare_fp4_queries", "q", 2**30, queries),
     ("prepare_fp4_queries", "rope.ratio", 128, lambda n: queries(ratio=n)),
-    *((name, "q", 8, lambda n, x=x: fp4(8 * n, **x)) for name, x in SCORERS.items()),
+    *((name, "q", 64, lambda n, x=x: fp4(n, **x)) for name, x in SCORERS.items()),
     *((name, "cache", 2**27, lambda n, x=x: fp4(cache=cache(n), **x)) for name, x in SCORERS.items()),
     *((name, "table", 2**21, lambda n, x=x: fp4(table=pk.TokenTable(i32(1, n)), **x)) for name, x in SCORERS.items()),
     *((name, "k", 4096, lambda n, x=x: fp4(k=n, **x)) for name, x in LAYERS.items()),
@@ -103,7 +105,8 @@ def from_torch(name, arguments):
         real = x.shape if x.size < 2**24 else x.shape[1:]
         return torch.empty(real, dtype=torch_dtype(jnp.dtype(x.dtype)), device=DEVICE).expand(x.shape)
 
-    getattr(bridge, name)(**map_arrays(hollow, arguments, jax.ShapeDtypeStruct))
+    with mock.patch.object(checks, "distinct"):  # A pool of this size can only be pretended.
+        getattr(bridge, name)(**map_arrays(hollow, arguments, jax.ShapeDtypeStruct))
 
 
 @pytest.mark.parametrize("call", [from_jax, from_torch])

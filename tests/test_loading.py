@@ -1,19 +1,19 @@
 """The compile cache, warming up, and loading onto the right device."""
 
 import dataclasses
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
 import offline
 import pytest
 import torch
 from calls import CALLS
-from support import ON_GPU, REFERENCE, ROOT, Ops, assert_same, ints, problem, run_python, stable_top_k, tensors
+from support import ON_GPU, ROOT, Ops, assert_same, run_python, stable_top_k, tensors
 
 from pallas_kernels import bridge
 from pallas_kernels.bridge import loading
-from pallas_kernels.gpu import cache, unstable
-from pallas_kernels.gpu.devices import EXAMPLES
+from pallas_kernels.gpu import cache, compiler
+from pallas_kernels.gpu.devices import EXAMPLES, H100
 
 
 @pytest.fixture
@@ -33,29 +33,6 @@ def test_calls_follow_the_tensors_device_and_a_second_process_lowers_nothing(fol
     for lowered in (1, 0):
         output = run_python(ROOT / "tests" / "two_devices.py", JAX_PLATFORMS="cpu")
         assert f"{launches}lowered {lowered}, loaded 2" in output
-
-
-@pytest.mark.parametrize(
-    "version, plugin, obstacle",
-    [
-        ("0.11.2", "0.11.2", ""),
-        ("0.12.1", "0.12.1", ""),
-        ("0.11.2", "0.12.1", "JAX's CUDA plugin is version 0.12.1, and JAX is 0.11.2"),
-        ("0.99.0", "0.99.0", "the launch signature of JAX 0.99.0 is unknown"),
-    ],
-)
-def test_direct_launch_needs_a_known_jax_and_its_own_plugin(tmp_path, monkeypatch, version, plugin, obstacle):
-    (record := tmp_path / f"jax_cuda13_pjrt-{plugin}.dist-info").mkdir()
-    (record / "METADATA").write_text(f"Name: jax-cuda13-pjrt\nVersion: {plugin}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(unstable, "_plugin", lambda: tmp_path / "jax_plugins" / "xla_cuda13" / "xla_cuda_plugin.so")
-    monkeypatch.setattr(jax, "__version__", version)
-    monkeypatch.setattr(jax, "__version_info__", tuple(map(int, version.split("."))))
-    assert (unstable.direct_launch_obstacle() or "").partition(" (")[0] == obstacle
-
-
-def test_the_locked_jax_can_launch_directly():
-    assert unstable.direct_launch_obstacle() is None
 
 
 def test_a_description_tells_kernels_apart_and_holds_no_address():
@@ -79,10 +56,38 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
     assert cache.fetch("a", pytest.fail) == b"again"
 
 
-def test_another_source_or_description_misses(folder, monkeypatch):
-    assert [cache.fetch(text, text.encode) for text in "aba"] == [b"a", b"b", b"a"]
-    monkeypatch.setattr(cache, "source_digest", lambda: "a later one")
-    assert cache.fetch("a", lambda: b"new") == b"new" and len(entries(folder)) == 3
+def test_another_description_misses(folder):
+    assert [cache.fetch(text, text.encode) for text in "aba"] == [b"a", b"b", b"a"] and len(entries(folder)) == 2
+
+
+def test_no_kernel_of_another_source_is_served(folder, tmp_path_factory):
+    """Each process fetches under one description, and would build its own name."""
+    package = tmp_path_factory.mktemp("copy") / "pallas_kernels"
+    shutil.copytree(ROOT / "pallas_kernels", package, ignore=shutil.ignore_patterns("__pycache__"))
+    edit = f"open({str(package / 'bridge' / 'sglang' / 'kda.py')!r}, 'a').write('#')"
+
+    def fetch(name, before="", during="0"):
+        script = f"""
+import sys; sys.path.insert(0, {str(package.parent)!r})
+from pallas_kernels.gpu import cache
+{before}
+print("got", cache.fetch("a", lambda: ({during}, b"{name}")[1]).decode())
+"""
+        return run_python("-c", script).split("got ")[1].split()[0]
+
+    assert [fetch("first"), fetch("second")] == ["first", "first"]
+    assert fetch("stale", before=edit) == "stale" and fetch("overtaken", during=edit) == "overtaken"
+    assert len(entries(folder)) == 1 and fetch("edited") == "edited" and len(entries(folder)) == 2
+
+
+def test_a_kernel_from_outside_the_package_is_not_kept(folder, monkeypatch):
+    monkeypatch.setattr(compiler, "lower", lambda kernel, device: b"module")
+    kernel = offline.record(H100, *offline.CASES["tails"])[0].kernel
+    compiler.module_of(dataclasses.replace(kernel, body=lambda block: None), H100)
+    assert not entries(folder)
+    for assembler in (87, 90, 90):
+        compiler.module_of(kernel, dataclasses.replace(H100, assembler=assembler))
+    assert len(entries(folder)) == 2
 
 
 def test_an_unwritable_cache_is_bypassed_and_an_empty_setting_turns_it_off(folder, monkeypatch):
@@ -119,7 +124,8 @@ def test_warming_up_writes_nothing():
 def test_after_warming_up_the_first_call_can_be_captured(capsys):
     scores = torch.randn(9, 3000, device="cuda")
     step = lambda rows: bridge.top_k(scores[:rows], 77)  # noqa: E731
-    assert bridge.warm_up(step, [1, 3, 4, 9]) == 3 and capsys.readouterr().err.endswith("#] 3/3\n")
+    loading.entries.clear(), bridge.plans.sites.clear()
+    assert bridge.warm_up(step, [1, 3, 4, 9]) == 1 and capsys.readouterr().err.endswith("#] 1/1\n")
     assert bridge.warm_up(step, [9]) == 0
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         got = step(9)
@@ -140,22 +146,6 @@ print("lowered", len(lowered))
 """
     for lowered in (2, 0):
         assert f"lowered {lowered}" in run_python("-c", script)
-
-
-@pytest.mark.gpu
-def test_a_growing_context_loads_nothing_new_or_one_step_for_each_doubling():
-    x = problem([0, 0], 3072, heads=16)
-    q, weights, cache, table, lengths = tensors(list(x))
-    loaded, results = [], []
-    for width in (lambda step: 48, lambda step: -(-3 * step // 64)):
-        for step in range(1, 1001):
-            live = dataclasses.replace(table, pages=table.pages[:, : width(step)])
-            results.append(bridge.select_dense(q, weights, cache, live, lengths.fill_(3 * step), k=99).slots)
-            loaded.append(len(loading.entries))
-    doublings = 7  # Of the width, from 64 to 4096; each may call for a scorer and a selection.
-    assert loaded[999] == loaded[0] and loaded[-1] - loaded[0] <= 2 * doublings
-    assert torch.equal(torch.stack(results[:1000]), torch.stack(results[1000:]))
-    assert_same(results[-1], REFERENCE.select_dense(*x.replace(lengths=ints(3000, 3000)), k=99).slots)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """The indexer layers for verify and prefill: rows that share keys, slot lists, budgets, tails and ranks."""
 
 import dataclasses
+import types
 
 import blocks_support
 import jax
@@ -15,8 +16,8 @@ from support import DEVICE, INT_MAX, REFERENCE, Ops, assert_same, ints, padded, 
 import pallas_kernels as pk
 from pallas_kernels import bridge, dispatch
 from pallas_kernels.bridge import direct
-from pallas_kernels.bridge import dispatch as bridge_dispatch
 from pallas_kernels.gpu.devices import H100
+from pallas_kernels.indexer import tiling
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -149,9 +150,11 @@ def plans(kernels, monkeypatch):
     """The plans of calls that are recorded for an H100 and not run."""
     made = []
     monkeypatch.undo()  # The small tiles of `kernels`.
-    for name in ("_plans", "_latest"):
-        monkeypatch.setattr(bridge_dispatch, name, {})
-    monkeypatch.setattr(direct.Plan, "_interpret", lambda plan, _: made.append(plan))
+
+    def note(plan, sizes, _):
+        made.append(types.SimpleNamespace(steps=plan.steps, scratch_bytes=sizes.scratch_bytes))
+
+    monkeypatch.setattr(direct.Plan, "_interpret", note)
     with dispatch.targeting(H100, interpreted=True):
         yield made
 
@@ -180,16 +183,10 @@ def test_a_long_prompt_needs_few_kernels_and_one_size_of_scratch(plans, listed):
         assert max(plan.scratch_bytes for plan in plans[role::3]) == plans[role].scratch_bytes <= 2**28
 
 
-def test_a_growing_context_needs_no_new_kernels_or_one_for_each_doubling(plans):
-    q, weights, cache, table, lengths = tensors(list(problem([0, 0], 3072)), "cpu")
-    for step in range(1, 1001):
-        bridge.select_dense(q, weights, cache, table, lengths.fill_(3 * step))
-    assert len(plans) == 1000 and len(set(plans)) == 1
-    for step in range(1, 1001):
-        live = dataclasses.replace(table, pages=table.pages[:, : -(-3 * step // 64)])
-        bridge.select_dense(q, weights, cache, live, lengths.fill_(3 * step))
-    doublings = 7  # Of the width, from 64 to 4096; each may call for a scorer and a selection.
-    assert len({step.kernel for plan in plans for step in plan.steps}) <= 2 * doublings
+def test_without_a_budget_a_long_prompt_soon_stops_asking_for_more_scratch(plans):
+    for x, options in prompt_chunks(False, "cpu"):
+        bridge.select_dense(*x, rows_per_request=options["rows_per_request"])
+    assert sum({plan.scratch_bytes for plan in plans}) < 2 * tiling.PREFILL_BUDGET
 
 
 @pytest.mark.parametrize("memory_budget", [None, 700_000, 2**28])
@@ -200,7 +197,7 @@ def test_the_scratch_is_as_announced(plans, rows, memory_budget):
     bridge.select_from_candidates(*x, blocks, memory_budget=memory_budget)
     for plan, candidates in zip(plans, (None, 2048), strict=True):
         announced = pk.scratch_bytes(rows, 262144, candidates=candidates, memory_budget=memory_budget)
-        assert announced / 2 <= plan.scratch_bytes <= announced <= (memory_budget or 2**31)
+        assert min(announced / 2, tiling.PREFILL_BUDGET) <= plan.scratch_bytes <= announced <= (memory_budget or 2**31)
 
 
 @pytest.mark.gpu

@@ -46,9 +46,10 @@ def test_an_op_equals_its_reference_and_writes_nothing_else(name, shape):
     for seed in range(DRAWS):
         arguments, guards = random_call(name, shape, seed, SCALE), Guards()
         want = reference(name, arguments)
-        if shape % 5 == 4:
+        if shape % 5 == 4 if ON_GPU else seed == 0:
             assert_agree(name, arguments, getattr(Ops("jax"), name)(**arguments), want)
-        if shape % 3 == 2 and (name in MAY_HAVE_SURPLUS or name.startswith("select")):
+        has_out = shape % 3 == 2 if ON_GPU else seed == 1
+        if has_out and (name in MAY_HAVE_SURPLUS or name.startswith("select")):
             want = map_arrays(with_surplus, want)
             arguments["out"] = map_arrays(lambda x: np.full_like(x, 85), want)
         assert_agree(name, arguments, arrays(guards.call(name, guards.place(arguments, shape))), want)

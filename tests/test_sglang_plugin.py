@@ -11,7 +11,7 @@ from bench.models import stand_ins
 from pallas_kernels import dispatch
 from pallas_kernels.bridge import sglang as adapters
 from pallas_kernels.bridge.sglang import families, plugin
-from pallas_kernels.gpu import unstable
+from pallas_kernels.gpu import plugin as jax_plugin
 from pallas_kernels.gpu.devices import B200, H100
 
 pytestmark = [
@@ -71,7 +71,7 @@ def test_an_unknown_version_is_hooked_only_if_asked_and_where_signatures_hold(re
 
 
 def test_nothing_is_hooked_without_direct_launch(registered, monkeypatch, caplog):
-    monkeypatch.setattr(unstable, "direct_launch_obstacle", lambda: "this JAX is unknown")
+    monkeypatch.setattr(jax_plugin, "obstacle", lambda: "this JAX is unknown")
     assert plugin.register() is None and not registered and "replaces nothing: this JAX is unknown" in caplog.text
 
 

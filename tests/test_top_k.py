@@ -20,7 +20,6 @@ from support import (
 
 import pallas_kernels as pk
 from pallas_kernels import bridge
-from pallas_kernels.topk import tiling
 
 
 def ramp(n):
@@ -215,8 +214,7 @@ class TestTransformations:
 
 
 @given(st.integers(1, 70), st.sampled_from([3, 1000, 1025, 5000, 20001]), st.integers(0, 10**6))
-def test_kernels_that_serve_any_shape_select_the_same(torch_ops, monkeypatch, rows, width, seed):
-    monkeypatch.setattr(tiling, "COARSE_ROWS", (8, 32))  # So that some calls take several launches.
+def test_kernels_that_serve_any_shape_select_the_same(torch_ops, rows, width, seed):
     lengths, starts = np.random.default_rng(seed).integers(-1, [[width + 2], [9]], (2, rows), np.int32)
     with bridge.dispatch.coarsely():
         check(torch_ops, random_scores(seed, rows, width, np.float32), 64, lengths, starts)

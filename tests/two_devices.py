@@ -9,7 +9,7 @@ import torch
 
 from pallas_kernels import bridge
 from pallas_kernels.bridge import loading, runtime
-from pallas_kernels.gpu import compiler, unstable
+from pallas_kernels.gpu import compiler
 from pallas_kernels.gpu.devices import H100
 
 driver = offline.load_stub()
@@ -46,8 +46,7 @@ if __name__ == "__main__":
     runtime.on_device, runtime.current_device, runtime.empty_on_current_device = on_device, driver.get_device, empty
     runtime.current_stream, runtime.bind_context = (100).__add__, lambda index: None
     runtime.describe_device = lambda index: H100
-    unstable.direct_launch_obstacle = lambda: None  # A newer JAX is tried with the newest known signature.
-    runtime.matcher = lambda tensors: lambda *others: others[0].device == tensors[0].device
+    runtime.matcher = lambda tensors, *_: lambda *others: others[0].device == tensors[0].device
     lowered, lower = [], compiler.lower
     compiler.lower = lambda *arguments: lowered.append(arguments) or lower(*arguments)
     call_from_the_other_device(1)

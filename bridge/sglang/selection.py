@@ -1,7 +1,5 @@
 """SGLang's paged FP4 scorer and its top-k functions. Ours always break ties by index, and list winners in order."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,10 +12,6 @@ from pallas_kernels.topk import tiling
 
 _ROW_ALIGNMENT = 256
 """In scores; enough for each of SGLang's selectors."""
-
-
-def _top_k(scores: Tensor, k: int, lengths: Tensor | None, **options: Any) -> None:
-    api.top_k(scores, k, lengths, **options, **KERNELS)
 
 
 def warm_up(server: Server) -> None:
@@ -64,10 +58,10 @@ def topk_transform_paged_v2(
     k = out_page_indices.shape[1]
     if page_tables is None:
         require(out_raw_indices is None, "page_tables with out_raw_indices")
-        _top_k(scores, k, seq_lens, out=out_page_indices)
+        api.top_k(scores, k, seq_lens, out=out_page_indices, **KERNELS)
     else:
         out = Selection(out_raw_indices, out_page_indices)
-        _top_k(scores, k, seq_lens, table=PageTable(page_tables, page_size), out=out)
+        api.top_k(scores, k, seq_lens, table=PageTable(page_tables, page_size), out=out, **KERNELS)
 
 
 @dispatch.coarsely()
@@ -76,7 +70,7 @@ def topk_transform_ragged_v2(
     deterministic: bool = False,
 ) -> None:
     k = out_indices.shape[1]
-    _top_k(scores, k, seq_lens, starts=row_starts, offsets=out_offsets, out=out_indices)
+    api.top_k(scores, k, seq_lens, starts=row_starts, offsets=out_offsets, out=out_indices, **KERNELS)
 
 
 @dispatch.coarsely()
@@ -85,7 +79,7 @@ def topk_transform_packed_v2(
     row_starts: Tensor, row_to_batch: Tensor | None = None, deterministic: bool = False,
 ) -> None:
     table, out = PageTable(page_tables, page_size, row_to_batch), Selection(None, out_page_indices)
-    _top_k(scores, out_page_indices.shape[1], seq_lens, starts=row_starts, table=table, out=out)
+    api.top_k(scores, out_page_indices.shape[1], seq_lens, starts=row_starts, table=table, out=out, **KERNELS)
 
 
 def topk_page_transform(
@@ -95,5 +89,5 @@ def topk_page_transform(
 ) -> Tensor:
     require(idx_oob_fill_value == -1 and not abort_when_nan_found, "-1 as padding, and no abort on NaN")
     slots = page_table.new_empty(len(input), topk) if output_idx is None else output_idx[:, :topk]
-    _top_k(input, topk, end, table=PageTable(page_table, page_size), out=Selection(None, slots))
+    api.top_k(input, topk, end, table=PageTable(page_table, page_size), out=Selection(None, slots), **KERNELS)
     return slots

@@ -20,7 +20,6 @@ from pallas_kernels.topk import select
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.keys import Row
 from pallas_kernels.topk.select import Mapper
-from pallas_kernels.topk.tiling import Tile, for_row
 
 _FLOAT = np.dtype(np.float32)
 
@@ -32,26 +31,22 @@ def _members(candidates: Global) -> list[Global]:
 
 
 def _select(
-    block: Block, config: Config, k: int, scores: Row, row: Value, outputs: list[Global], words: Mapper
+    block: Block, config: Config, k: Value, scores: Row, row: Value, outputs: list[Global], words: Mapper
 ) -> None:
     scores = dataclasses.replace(scores, lowest_is_absent=True, ceiling=LOCAL)
-    select.select(block, config, k, scores, None, lambda picks: select.write(picks, k, row, outputs, words))
+    select.select(block, config, k, scores, None, lambda picks: select.write(picks, row, outputs, words))
 
 
 def choose_blocks(
-    block: Block, *, scores: Global, shard: Shard, out: Global, heads: int, k: int, config: Config, tile: Tile
+    block: Block, *, scores: Global, shard: Shard, out: Global, heads: int, k: Value, config: Config
 ) -> None:
     """A cluster for each row and head."""
-    index = lanes.divide(block.index, heads)
-    head = block.index - index * heads
-
-    def choose(row: Value) -> None:
-        select.prepare(block, config)
-        columns = shard.blocks(shard.length(row))  # The scorer admits this kernel only after its own wait.
-        lanes.await_previous_kernel()
-        _select(block, config, k, Row.window(scores[head], row, 0, columns), row, [out[head]], lambda picks, _: [picks])
-
-    for_row(tile, index, choose)
+    row = lanes.divide(block.index, heads)
+    head = block.index - row * heads
+    select.prepare(block, config)
+    columns = shard.blocks(shard.length(row))  # The scorer admits this kernel only after its own wait.
+    lanes.await_previous_kernel()
+    _select(block, config, k, Row.window(scores[head], row, 0, columns), row, [out[head]], lambda picks, _: [picks])
 
 
 def choose_candidates(
@@ -64,9 +59,8 @@ def choose_candidates(
     heads: int,
     local_heads: int,
     replicas: int,
-    k: int,
+    k: Value,
     config: Config,
-    tile: None,
 ) -> None:
     """Likewise for one rank's scores, with a copy of the result for each of a head's replicas."""
     row = lanes.divide(block.index, heads)

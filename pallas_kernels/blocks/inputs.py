@@ -11,9 +11,11 @@ from pallas_kernels.blocks import config, pooling, prefill, scorer, stream
 from pallas_kernels.blocks.queries import Queries
 from pallas_kernels.blocks.rule import Rule
 from pallas_kernels.blocks.shard import DIM, MAX_BLOCKS, Shard
-from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket, elementwise
+from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket
+from pallas_kernels.records import PageTable
 
 MAX_WORLD = 64
+AXES = tables.AXES | {"lengths": 1, "layer": 0, "rank": 0}
 _WIDE, _NARROW = ["bfloat16", "float16"], ["float8_e4m3fn", "float8_e5m2"]
 
 
@@ -60,10 +62,12 @@ class Inputs:
         if self.replicas > 1 and not gathered:
             raise ValueError("replicas needs q as gathered from all ranks, [world, rows, heads, 128]")
         pool = self.pool()
-        if not 0 < pool.shape[-2] < 2**31:
-            raise ValueError(f"keys must hold from 1 to {2**31 - 1} slots, got {pool.shape[-2]}")
+        if not 0 < (slots := math.prod(pool.shape[self.layer is not None : -1])) < 2**31:
+            raise ValueError(f"keys must hold from 1 to {2**31 - 1} slots, got {slots}")
         if pool.dtype != q.dtype and (pool.dtype.itemsize, q.dtype.itemsize) != (1, 2):
-            raise ValueError(f"keys must have the dtype of q, {q.dtype}, or be FP8 under a 16-bit q; got {pool.dtype}")
+            raise ValueError(
+                f"keys must have the dtype of q, {q.dtype}, or be FP8 under a 16-bit q, got {pool.dtype}; cast q"
+            )
         tables.check(self.table, self.rows)
         checks.array("lengths", self.lengths, checks.INDEX, self.rows)
         checks.integer("block_size", self.block_size, 1, 1024)
@@ -81,16 +85,18 @@ class Inputs:
         groups.check(self.rows, self.rows_per_request, self.row_starts)
 
     def pool(self) -> Buffer:
-        """The keys without an engine's axis of one head."""
-        keys = self.keys
-        if isinstance(keys, Buffer) and keys.ndim == 3 + (self.layer is not None) and keys.shape[-2] == 1:
+        """The keys without an engine's axis of one head: `[(layers,) slots, 128]`, or in the table's pages."""
+        keys, flat = self.keys, 2 + (self.layer is not None)
+        if isinstance(keys, Buffer) and keys.ndim > flat and keys.shape[-2] == 1:
             shape, strides = ((*x[:-2], x[-1]) for x in (keys.shape, keys.strides))
             keys = dataclasses.replace(keys, shape=shape, strides=strides)
-        return scalars.check_pool("keys", keys, self.layer, _WIDE + _NARROW, "slots", DIM)
+        has_pages = isinstance(keys, Buffer) and keys.ndim == flat + 1 and isinstance(self.table, PageTable)
+        slots = ("pages", keys.shape[-2]) if has_pages and keys.shape[-2] == self.table.page_size else ("slots",)
+        return scalars.check_pool("keys", keys, self.layer, _WIDE + _NARROW, *slots, DIM)
 
     @property
     def rows(self) -> int:
-        return int(self.q.shape[-3])
+        return self.q.shape[-3]
 
     @property
     def head_axes(self) -> tuple[int, ...]:
@@ -103,7 +109,7 @@ class Inputs:
     @property
     def shard(self) -> Shard:
         rank = scalars.operand(self.rank) if self.world > 1 or isinstance(self.rank, Buffer) else 0
-        return Shard(elementwise(self.lengths), Size(tables.capacity(self.table)), rank, self.world, self.block_size)
+        return Shard(self.lengths, Size(tables.capacity(self.table)), rank, self.world, self.block_size)
 
     @property
     def is_prefill(self) -> bool:
@@ -111,14 +117,14 @@ class Inputs:
 
     def key_reads(self, heads: int) -> int:
         """About how many times a request's keys are read, over all requests."""
-        return (
-            -(-self.rows * heads // (2 * config.MAX_QUERIES))
-            if self.is_prefill
-            else self._drafts(heads).count(self.rows)
-        )
+        if self.is_prefill:
+            return -(-self.rows * heads // (2 * config.MAX_QUERIES))
+        return self.rows // self.rows_per_request * -(-self.rows_per_request // self._drafts(heads).size)
 
     def _drafts(self, heads: int) -> groups.Groups:
         most = min(config.MAX_QUERIES // heads, config.MAX_DRAFTS)
+        if self.rows_per_request > groups.MOST_DRAFTS:  # A prompt's length, which must not call for its own kernel.
+            return groups.Groups(most, Size(self.rows_per_request))
         return groups.Groups(groups.even_size(self.rows_per_request, most), self.rows_per_request)
 
     def launch(self, launcher: Launcher, scores: Buffer, skip_up_to: int, fill: bool) -> None:
@@ -131,14 +137,12 @@ class Inputs:
         size = keys.dtype.itemsize
         if self.is_prefill:
             body, chosen = prefill.score_blocks_in_prefill, config.for_prefill(launcher.device, self.score, size)
-            grouped = groups.Groups(
-                8 * chosen.octets // heads, Size(self.rows_per_request), elementwise(self.row_starts)
-            )
+            grouped = groups.Groups(8 * chosen.octets // heads, Size(self.rows_per_request), self.row_starts)
             shared = launcher.spreading(chosen.blocks, config.prefill_words(chosen.octets, chosen.stages, size))
         else:
             body, grouped = scorer.score_blocks, self._drafts(heads)
             may_share = self.score == "max" and stream.chunks_per_block(self.block_size) % config.WARPS == 0
-            count = bucket(grouped.count(self.rows))
+            count = bucket(self.key_reads(heads))
             chosen = config.choose(launcher, heads, grouped.size, count, self.world, size, may_share)
             shared = chosen.shared_words(launcher, size)
         launcher.launch(

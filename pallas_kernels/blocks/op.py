@@ -6,12 +6,11 @@ from typing import Any
 
 from pallas_kernels import checks, reference, scalars
 from pallas_kernels.blocks import choice, merge
-from pallas_kernels.blocks.inputs import Inputs, check_heads, check_world, scores_shape
+from pallas_kernels.blocks.inputs import AXES, Inputs, check_heads, check_world, scores_shape
 from pallas_kernels.blocks.shard import MAX_BLOCKS
-from pallas_kernels.gpu.kernel import Buffer, Launcher
+from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
 from pallas_kernels.op import Empty, Op
-from pallas_kernels.topk import config, select
-from pallas_kernels.topk.tiling import Tiling
+from pallas_kernels.topk import config, select, tiling
 
 
 def _choose(
@@ -25,13 +24,11 @@ def _choose(
     **rest: Any,
 ) -> None:
     heads = math.prod(scores.shape[:-2])
-    tiling = Tiling.of(launcher, rows, rows, scores.shape[-1] + (0 if scores.aligned else 3), coarse=coarse)
-    chosen = config.choose_whole(launcher.device, tiling.rows * heads, tiling.longest)
-    operands = dict(scores=scores, out=out, heads=heads, k=k, config=chosen, **rest)
-    for tile in tiling.tiles if rows else ():
-        launcher.launch(
-            body, operands | dict(tile=tile), writes=[out], grid=tiling.grid * heads, **select.resources(chosen, k)
-        )
+    kernel_rows, longest = tiling.shape(launcher, rows, scores.shape[-1] + (0 if scores.aligned else 3), coarse=coarse)
+    chosen = config.choose_whole(launcher.device, kernel_rows * heads, longest, tiling.most_k(launcher, k))
+    operands = dict(scores=scores, out=out, heads=heads, k=Size(k), config=chosen, **rest)
+    if rows:
+        launcher.launch(body, operands, writes=[out], grid=rows * heads, **select.resources(chosen))
 
 
 def _check_select(k: Any, out: Any, **rest: Any) -> None:
@@ -106,7 +103,7 @@ def _launch_merge(launcher: Launcher, candidates: Buffer, out: Buffer) -> None:
             merge.merge_blocks,
             dict(candidates=candidates, out=out, heads=heads, config=chosen),
             writes=[out],
-            grid=launcher.blocks(out.shape[1]) * heads,
+            grid=out.shape[1] * heads,
             threads=chosen.threads,
             shared=chosen.shared_words,
         )
@@ -128,7 +125,9 @@ def _merged(empty: Empty, /, candidates: Any, **_: Any) -> Any:
     return empty(candidates.shape[1:4], "int32")
 
 
-SELECT_BLOCKS = Op("select_blocks", _check_select, _ids, _launch_select, reference.select_blocks)
-BLOCK_SCORES = Op("block_scores", _check_scores, _scores, _launch_scores, reference.block_scores)
-LOCAL_BEST_BLOCKS = Op("local_best_blocks", _check_local, _candidates, _launch_local, reference.local_best_blocks)
+SELECT_BLOCKS = Op("select_blocks", _check_select, _ids, _launch_select, reference.select_blocks, axes=AXES)
+BLOCK_SCORES = Op("block_scores", _check_scores, _scores, _launch_scores, reference.block_scores, axes=AXES)
+LOCAL_BEST_BLOCKS = Op(
+    "local_best_blocks", _check_local, _candidates, _launch_local, reference.local_best_blocks, axes={"rank": 0}
+)
 MERGE_BEST_BLOCKS = Op("merge_best_blocks", _check_merge, _merged, _launch_merge, reference.merge_best_blocks)

@@ -2,7 +2,7 @@
 
 A thread block is one warpgroup. It takes a group of up to 128 queries, which stay in shared memory as the right
 operand, and a stretch of that group's columns. Each of its four warps streams a quarter of the stretch as `scorer`
-does, and the four multiply together. Products are summed and pooled in `scorer`'s order, so a score has the same bits.
+does, and the four multiply together. Products are summed in `scorer`'s order, so a maximum has the same bits.
 
 Shared memory:
     queries   256 bytes each, in the tensor cores' layout
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from pallas_kernels import scalars, schedule, tables
+from pallas_kernels import schedule, tables
 from pallas_kernels.blocks import pooling, stream
 from pallas_kernels.blocks.config import WARPS, Config
 from pallas_kernels.blocks.queries import Queries
@@ -148,7 +148,7 @@ def score_blocks_in_prefill(
     lane, warp = block.thread & 31, lanes.warp_index(block.thread)
     lanes.await_previous_kernel()
     shard = shard.opened()
-    pool, slots = scalars.layer_of(keys, layer)
+    pool, slots = stream.open_pool(keys, layer, table)
 
     def steps(length: Value) -> Value:
         """In a step each warp scores a column."""

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import scalars, schedule, tables
+from pallas_kernels import schedule, tables
 from pallas_kernels.blocks import pooling, stream
 from pallas_kernels.blocks.config import MAX_QUERIES, WARPS, Config
 from pallas_kernels.blocks.queries import Queries
@@ -126,7 +126,7 @@ def score_blocks(
     stages = block.shared.keys + warp * (config.stages * stream.stage_words(keys.dtype.itemsize))
 
     def share_out(shard: Shard, visit: Callable[[Group, KeyStream, Value, Value], None]) -> None:
-        pool, slots = scalars.layer_of(keys, layer)
+        pool, slots = stream.open_pool(keys, layer, table)
 
         def work(number: Value, length: Value, first: Value, stop: Value) -> None:
             group = groups.get(number, shard.rows)

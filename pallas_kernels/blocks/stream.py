@@ -9,10 +9,10 @@ from typing import Any
 
 from jax import lax
 
-from pallas_kernels import tables
+from pallas_kernels import scalars, tables
 from pallas_kernels.blocks.shard import DIM, Shard
 from pallas_kernels.gpu import lanes, memory
-from pallas_kernels.gpu.memory import Global, Shared
+from pallas_kernels.gpu.memory import Global, Pointer, Shared
 from pallas_kernels.gpu.ptx import Value
 
 CHUNK = 32
@@ -24,6 +24,12 @@ def stage_words(itemsize: int) -> int:
 
 def chunks_per_block(block_size: int) -> int:
     return -(-block_size // CHUNK)
+
+
+def open_pool(keys: Global, layer: Any, table: Any) -> tuple[Global, Value]:
+    """One layer's keys, by slot or by page, and the number of their slots."""
+    pool, count = scalars.layer_of(keys, layer)
+    return pool, count * table.page_size if len(pool.shape) == 3 else count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +76,12 @@ class KeyStream:
         slot = self.line.slot(self.start(chunk) + self.lane, entry)
         return lanes.pick(lanes.below(slot, self.slots), slot, -1)
 
+    def _key(self, base: Pointer, slot: Value) -> Pointer:
+        if len(self.keys.shape) == 2:
+            return base.advance(slot, self.keys.strides[0])
+        page = lanes.divide(slot, size := self.line.table.page_size)  # type: ignore[union-attr]
+        return base.advance(page, self.keys.strides[0]).advance(slot - page * size, self.keys.strides[1])
+
     def first_visible(self, block: Value) -> Value:
         """The lowest visible position of this lane's own block; the length if it has none."""
         end = lanes.least((block + 1) * self.shard.block_size, self.length)
@@ -85,7 +97,7 @@ class KeyStream:
     def prefetch(self, chunk: Value, entry: Value) -> None:
         slot = self._slot(chunk, entry)
         for offset in range(0, 16 * self._pieces, 128):
-            self.keys.at(slot).prefetch(offset=offset, where=slot >= 0)
+            self._key(self.keys.base, slot).prefetch(offset=offset, where=slot >= 0)
 
     def _word(self, key: Value, piece: Value) -> Value:
         """Odd keys swap the halves of every 128 bytes, which spares `read` any bank conflict."""
@@ -98,7 +110,7 @@ class KeyStream:
         source, target = self.keys.base.advance(piece, 16), stage + self._word(key, piece)
         for first in range(0, CHUNK, 32 // pieces):
             its = lanes.shuffle(slot, first + key)
-            target.copy_from(first * pieces * 4, source.advance(its, self.keys.strides[0]), 16, where=its >= 0)
+            target.copy_from(first * pieces * 4, self._key(source, its), 16, where=its >= 0)
         memory.commit_copies()
         return lanes.warp_ballot(slot >= 0)
 

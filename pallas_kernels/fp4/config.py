@@ -13,17 +13,21 @@ from pallas_kernels.records import Table
 @dataclasses.dataclass(frozen=True)
 class Config:
     heads: int
+    """A multiple of 8."""
     tiles: int
     """Tiles of 64 keys in a chunk: 1, 2 or 4."""
     blocks: int
     row_cost: int = 2
     """About how many chunks a block could score in the time that it takes to start on a row."""
     prefetch: bool = False
+    """In a small batch, ask L2 for the first keys while the previous kernel runs."""
     rows: int = 1
     """Rows that share a decoded tile."""
     batch: int = 1
     """Rows in one tensor-core product, at most four."""
     warpgroups: int = 1
+    lacking: int = 0
+    """How many of the last heads the query does not have."""
 
     @property
     def threads(self) -> int:
@@ -58,7 +62,7 @@ def for_rows(launcher: Launcher, heads: int, table: Table, rows: int, columns: i
         most_tiles = min(most_tiles, 2)
     blocks = min(each, resident(most_tiles)) * device.multiprocessors
     tiles = 1 if work <= 64 * blocks else most_tiles
-    return Config(heads, tiles, blocks, prefetch=launcher.overlaps and rows <= 8)
+    return Config(heads, tiles, blocks, prefetch=launcher.overlaps)
 
 
 def for_groups(device: Device, heads: int, rows: int) -> Config:

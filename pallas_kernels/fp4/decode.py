@@ -6,15 +6,19 @@ and the query's columns are permuted the same way, so the keys never pass throug
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from pallas_kernels.gpu import lanes, packed, tensor_core
+from pallas_kernels.gpu import floats, lanes, memory, packed, tensor_core
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
 
 HEAD_DIM = 128
 _BOTH_EXPONENTS = 1 << 7 | 1 << 23
+_TWO_TO_THE_126 = 253 * _BOTH_EXPONENTS
 _SIGNS_AND_CODES = lanes.i32(0x81C081C0)
+_BF16 = np.dtype(jnp.bfloat16)
 
 
 def _spread(word: Value) -> list[Value]:
@@ -29,23 +33,43 @@ def _spread(word: Value) -> list[Value]:
 def decode(payloads: Sequence[Sequence[Value]], exponents: Sequence[Value]) -> list[list[Value]]:
     """Sixteen BF16 pairs for each scale group, given its four words and its E8M0 byte."""
     groups = [[pair for word in words for pair in _spread(word)] for words in payloads]
-    # One factor undoes the 2^-126 and applies the scale, unless that factor would overflow. Keys above 12 are rare
-    # after an RMSNorm, so they take a branch and a second multiplication.
-    overflows = lanes.largest(exponents) > 128
 
-    def unshrink() -> list[list[Value]]:
-        return [[packed.multiply_pairs(pair, 253 * _BOTH_EXPONENTS, pure=False) for pair in group] for group in groups]
+    def usual() -> tuple[list[list[Value]], list[Value]]:
+        """One factor undoes the 2^-126 and applies the scale."""
+        return groups, [(exponent + 126) * _BOTH_EXPONENTS for exponent in exponents]
 
-    groups = lax.cond(overflows, unshrink, lambda: groups)
-    bias = lanes.pick(overflows, 0, 126 * _BOTH_EXPONENTS)
-    scales = [exponent * _BOTH_EXPONENTS + bias for exponent in exponents]
-    return [[packed.multiply_pairs(pair, scale) for pair in group] for group, scale in zip(groups, scales, strict=True)]
+    def large() -> tuple[list[list[Value]], list[Value]]:
+        """That factor would overflow. Keys above 12 are rare after an RMSNorm, so a branch is cheaper for them."""
+        values = [[packed.multiply_pairs(pair, _TWO_TO_THE_126, pure=False) for pair in group] for group in groups]
+        return values, list(map(_scale, exponents))
+
+    values, scales = lax.cond(lanes.largest(exponents) > 128, large, usual)
+    return [[packed.multiply_pairs(pair, scale) for pair in group] for group, scale in zip(values, scales, strict=True)]
+
+
+def _scale(exponent: Value) -> Value:
+    """An E8M0 byte as a BF16 pair. Bytes 0 and 255 are 2^-127 and NaN: the top mantissa bit makes them so."""
+    is_end = (exponent == 0) | (exponent == 255)
+    return exponent * _BOTH_EXPONENTS + lanes.pick(is_end, _BOTH_EXPONENTS >> 1, 0)
+
+
+def padded(heads: int) -> int:
+    """The tensor cores take heads in eights."""
+    return -(-heads // 8) * 8
+
+
+def _exists(head: Value, first: int, heads: int) -> Value:
+    """For a head of the eight from `first` on."""
+    return True if first + 8 <= heads else head < heads
 
 
 def fetch_query(q: Global, thread: Value, heads: int) -> list[list[Value]]:
-    """This thread's eight columns of every eighth head of one row, as words."""
-    column = (thread & 3) * 32 + (thread >> 5) * 8
-    return [q[first + (thread >> 2 & 7)].words(column, 8) for first in range(0, heads, 8)]
+    """This thread's eight columns of every eighth head of one row, as BF16 pairs."""
+    column, fetched = (thread & 3) * 32 + (thread >> 5) * 8, []
+    for first in range(0, heads, 8):
+        head = first + (thread >> 2 & 7)
+        fetched.append(q[head].words(column, 8, where=_exists(head, first, heads)))
+    return [floats.convert(words, q.dtype, _BF16) for words in fetched]
 
 
 def stage_query(fetched: list[list[Value]], thread: Value, operand: Shared) -> None:
@@ -60,11 +84,17 @@ def stage_query(fetched: list[list[Value]], thread: Value, operand: Shared) -> N
 
 def fetch_weights(weights: Global, thread: Value, heads: int) -> list[Value]:
     """The BF16 pairs of one row's head weights that match this thread's columns of the product."""
-    size, pointer = weights.dtype.itemsize, weights.at((thread & 3) * 2)
-    values = [[pointer.load(size, offset=(h + i) * weights.strides[0])[0] for i in (0, 1)] for h in range(0, heads, 8)]
-    if size == 2:
-        return [first | second << 16 for first, second in values]
-    return [packed.round_to_pair(*(lax.bitcast_convert_type(x, "float32") for x in pair)) for pair in values]
+    size, mine = weights.dtype.itemsize, (thread & 3) * 2
+    pointer = weights.at(mine)
+
+    def fetch(first: int, i: int) -> Value:
+        where = _exists(first + mine + i, first, heads)
+        return pointer.load(
+            size, offset=(first + i) * weights.strides[0], where=where, other=None if where is True else 0
+        )[0]
+
+    values = [fetch(first, i) for first in range(0, heads, 8) for i in (0, 1)]
+    return floats.convert(memory.pack(values, size), weights.dtype, _BF16)
 
 
 def weight_words(heads: int) -> int:
@@ -90,7 +120,12 @@ def multiply(keys: Sequence[Sequence[Value]], queries: Shared, heads: int) -> li
     return [[packed.round_to_pair(*pair, relu=True) for pair in zip(x[::2], x[1::2], strict=True)] for x in halves]
 
 
-def weigh(products: list[list[Value]], weights: Sequence[Value], row: int = 0) -> list[Value]:
-    """One row's float32 scores of the two keys, before their last rounding."""
+def weigh(products: list[list[Value]], weights: Sequence[Value], lacking: int, row: int = 0) -> list[Value]:
+    """One row's float32 scores of the two keys, before their last rounding. The last `lacking` heads add nothing."""
     mine = (half[row * len(weights) : (row + 1) * len(weights)] for half in products)
-    return tensor_core.sum_rows(*(list(map(packed.multiply_pairs, half, weights)) for half in mine))
+    terms = [list(map(packed.multiply_pairs, half, weights)) for half in mine]
+    if lacking:  # Their zeros would make NaN of an infinite key.
+        real = 8 - lacking - 2 * (lanes.thread_index() & 3)
+        for half in terms:
+            half[-1] &= lanes.pick(real > 1, -1, lanes.pick(real > 0, 0xFFFF, 0))
+    return tensor_core.sum_rows(*terms)

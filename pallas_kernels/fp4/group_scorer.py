@@ -4,7 +4,6 @@ It is `scorer` with several queries in shared memory, and does the same arithmet
 It is bound by the tensor cores, which a block's warpgroups keep busy in turn, each with a part of its stretch.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -30,7 +29,7 @@ def _score_batch(block: Block, config: Config, decoded: list[list[Value]], first
     rows = range(first_row, min(first_row + config.batch, config.rows))
     products = decode.multiply(decoded, _query(block, config, first_row), len(rows) * config.heads)
     weights = [decode.read_weights(block.shared.weights, row, block.thread, config.heads) for row in rows]
-    mine, *others = [decode.weigh(products, pairs, i) for i, pairs in enumerate(weights)]
+    mine, *others = [decode.weigh(products, pairs, config.lacking, i) for i, pairs in enumerate(weights)]
     for i, sums in enumerate(others, 1):
         mine = [lanes.pick(block.thread & 3 == i, *pair) for pair in zip(sums, mine, strict=True)]
     return packed.round_to_pair(*mine)
@@ -57,8 +56,8 @@ def _score_chunks(
     def stage_queries() -> None:
         mine = [start + warpgroup for start in range(0, config.rows, config.warpgroups)]
         rows = [group.first + lanes.least(i, group.count - 1) for i in mine]
-        queries = [decode.fetch_query(q[row], thread, config.heads) for row in rows]
-        pairs = [decode.fetch_weights(weights[row], thread, config.heads) for row in rows]
+        queries = [decode.fetch_query(q[row], thread, config.heads - config.lacking) for row in rows]
+        pairs = [decode.fetch_weights(weights[row], thread, config.heads - config.lacking) for row in rows]
         for i, query, head_weights in zip(mine, queries, pairs, strict=True):
             pl.when(i < group.count)(functools.partial(stage_row, i, query, head_weights))
 
@@ -105,7 +104,7 @@ def fp4_score_groups(
     warpgroup = lanes.warp_index(block.thread) >> 2
     if window := window and window.opened():
         q, weights, context = window.of_input(q), window.of_input(weights), context.within(window)
-        groups = dataclasses.replace(groups, offset=window.offset)
+        groups = groups.within(window.offset, context.rows)
 
     def work(index: Value, length: Value, first: Value, stop: Value) -> None:
         group = groups.get(index, context.rows)

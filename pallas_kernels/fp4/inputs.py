@@ -3,14 +3,15 @@
 import dataclasses
 from typing import Any
 
-from pallas_kernels import checks, groups, scalars, tables
+from pallas_kernels import axes, checks, groups, scalars, tables
 from pallas_kernels.fp4 import config, group_scorer, scorer
 from pallas_kernels.fp4.context import BLOCK, SLOT_BYTES, Context
-from pallas_kernels.fp4.decode import HEAD_DIM
+from pallas_kernels.fp4.decode import HEAD_DIM, padded
 from pallas_kernels.fp4.window import Window
 from pallas_kernels.gpu.kernel import Buffer, Launcher, Size, bucket, elementwise
 
 MAX_HEADS = 64
+AXES = axes.vectors("lengths", "positions") | tables.AXES | {"weights": 2, "layer": 0}
 
 
 def check_cache(cache: Any, layer: Any) -> Buffer:
@@ -22,10 +23,8 @@ def check_cache(cache: Any, layer: Any) -> Buffer:
         cache = dataclasses.replace(cache, shape=shape, strides=(*cache.strides[:-3], 1))
     cache = scalars.check_pool("cache", cache, layer, ["uint8"], "pages", "68 * page size")
     pages, (size, rest) = cache.shape[-2], divmod(cache.shape[-1], SLOT_BYTES)
-    if rest or size < BLOCK or size.bit_count() != 1:
-        raise ValueError(
-            f"cache must have pages of 68 * P bytes, with P a power of two from 8 up, got {cache.shape[-1]} bytes"
-        )
+    if rest or not size or size % BLOCK:
+        raise ValueError(f"cache must have pages of 68 * P bytes, with P a multiple of 8, got {cache.shape[-1]} bytes")
     if not 0 < pages * size <= 2**30:
         raise ValueError(f"cache must hold from 1 to {2**30} slots, got {pages * size}")
     return cache
@@ -45,7 +44,7 @@ def check_lengths(lengths: Any, positions: Any, rows: int) -> None:
 
 
 def check_candidates(candidates: Any, rows: int) -> None:
-    listed = checks.array("candidates", candidates, ["int32"], rows, "blocks").shape[1]
+    listed = checks.array("candidates", candidates, checks.INDEX, rows, "blocks").shape[1]
     checks.width("candidates", BLOCK * listed)
 
 
@@ -63,10 +62,10 @@ class Inputs:
 
     def check(self) -> int:
         """Returns the number of rows."""
-        rows, heads, _ = checks.array("q", self.q, ["bfloat16"], "rows", "heads", HEAD_DIM).shape
-        if heads % 8 or not 0 < heads <= MAX_HEADS:
-            raise ValueError(f"q must have a multiple of 8 heads, at most {MAX_HEADS}, got {heads}")
-        checks.array("weights", self.weights, ["bfloat16", "float32"], rows, heads)
+        rows, heads, _ = checks.array("q", self.q, checks.FLOATS, "rows", "heads", HEAD_DIM).shape
+        if not 0 < heads <= MAX_HEADS:
+            raise ValueError(f"q must have from 1 to {MAX_HEADS} heads, got {heads}")
+        checks.array("weights", self.weights, checks.FLOATS, rows, heads)
         check_cache(self.cache, self.layer)
         tables.check(self.table, rows)
         check_lengths(self.lengths, self.positions, rows)
@@ -75,32 +74,32 @@ class Inputs:
 
     @property
     def rows(self) -> int:
-        return int(self.q.shape[0])
+        return self.q.shape[0]
 
     @property
     def _rows_each(self) -> int:
         """Of a request; of ragged ones, the mean."""
-        return self.rows_per_request if self.row_starts is None else -(-self.rows // (self.row_starts.shape[0] - 1))
+        if self.row_starts is None:
+            return self.rows_per_request
+        return -(-self.rows // requests) if (requests := self.row_starts.shape[0] - 1) else 1
 
     def is_coarse(self, launcher: Launcher) -> bool:
         """Whether one kernel serves all shapes. Prefill's change, and its work is too large for tuning to matter."""
-        return launcher.is_coarse or self._rows_each > 16 or self.rows > 512
+        return launcher.is_coarse or self._rows_each > groups.MOST_DRAFTS or self.rows > 512
 
     def check_layout(self) -> None:
         check_pages(self.cache, self.layer)
 
     def context(self, candidates: Buffer | None = None, is_sorted: bool = False) -> Context:
         lengths = self.positions if self.lengths is None else self.lengths
-        return Context(
-            tables.operand(self.table), elementwise(lengths), self.lengths is None, elementwise(candidates), is_sorted
-        )
+        return Context(tables.operand(self.table), lengths, self.lengths is None, elementwise(candidates), is_sorted)
 
     def _groups(self, launcher: Launcher) -> groups.Groups:
-        most = config.most_rows(launcher.device, self.q.shape[1], self.table)
+        most = config.most_rows(launcher.device, padded(self.q.shape[1]), self.table)
         if self.row_starts is not None:  # Some requests have more rows than the mean.
-            size = most if launcher.is_coarse else min(2 * self._rows_each - 1, most)
-            return groups.Groups(size, None, elementwise(self.row_starts))
-        size = most if self.rows_per_request > 16 else groups.even_size(self.rows_per_request, most)
+            size = most if launcher.is_coarse or self._rows_each > 2 else min(2 * self._rows_each - 1, most)
+            return groups.Groups(size, None, self.row_starts)
+        size = most if self.rows_per_request > groups.MOST_DRAFTS else groups.even_size(self.rows_per_request, most)
         return groups.Groups(size, Size(self.rows_per_request))
 
     def score(
@@ -112,11 +111,13 @@ class Inputs:
         *,
         fill: bool = False,
         window: Window | None = None,
+        width: int = 0,
     ) -> None:
+        """The kernel is tuned for rows of `width`, by default that of `scores`."""
         cache = check_pages(self.cache, self.layer)
         if not self.rows:
             return
-        heads, grouped = self.q.shape[1], self._groups(launcher)
+        heads, grouped = padded(self.q.shape[1]), self._groups(launcher)
         operands = dict(
             q=self.q,
             weights=elementwise(self.weights),
@@ -134,11 +135,12 @@ class Inputs:
             body, chosen = group_scorer.fp4_score_groups, config.for_groups(launcher.device, heads, grouped.size)
             operands["groups"] = grouped
         else:
-            work = (checks.MAX_WIDTH,) * 2 if self.is_coarse(launcher) else tuple(map(bucket, scores.shape))
+            work = bucket(scores.shape[0]), bucket(width or scores.shape[1])
+            work = (checks.MAX_WIDTH,) * 2 if self.is_coarse(launcher) else work
             chosen = config.for_rows(launcher, heads, self.table, *work)
         launcher.launch(
             body,
-            operands | {"config": chosen},
+            operands | {"config": dataclasses.replace(chosen, lacking=heads - self.q.shape[1])},
             updates=[x for x in (scores, maxima) if x],
             grid=chosen.blocks,
             threads=chosen.threads,

@@ -4,7 +4,7 @@ from typing import Any
 
 from pallas_kernels import checks, reference, tables
 from pallas_kernels.fp4.context import BLOCK
-from pallas_kernels.fp4.inputs import Inputs, check_candidates
+from pallas_kernels.fp4.inputs import AXES, Inputs, check_candidates
 from pallas_kernels.gpu.kernel import Buffer, Launcher
 from pallas_kernels.op import Empty, Op
 
@@ -30,4 +30,4 @@ def _scores(empty: Empty, /, q: Any, table: Any, candidates: Any, **_: Any) -> A
     return empty((q.shape[0], _columns(table, candidates)), "float32")
 
 
-FP4_SCORES = Op("fp4_scores", _check_scores, _scores, _launch_scores, reference.fp4_scores)
+FP4_SCORES = Op("fp4_scores", _check_scores, _scores, _launch_scores, reference.fp4_scores, axes=AXES)

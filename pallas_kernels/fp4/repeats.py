@@ -1,6 +1,7 @@
 """Finds the keys of a block that a later key of the batch would overwrite, so that the last for a slot is stored.
 
-The block lists its slots in a hash table, then looks up every slot from its own first to the batch's last.
+The block lists its slots in a hash table, then looks up every slot from its own first to the batch's last. A
+look-up ends at the first entry of its slot, which then stands for all of them, so repeats do not lengthen it.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from pallas_kernels.gpu.ptx import Value
 
 MOST_KEYS = 1024
 """In a block."""
-SHARED_WORDS = {"heads": 2048, "links": 2 * MOST_KEYS, "overwritten": MOST_KEYS}
+SHARED_WORDS = {"heads": 2048, "links": 2 * MOST_KEYS, "latest": MOST_KEYS, "entries": MOST_KEYS}
 _BATCH = 8
 
 
@@ -29,8 +30,8 @@ def prepare(block: Block, threads: int) -> None:
 
 
 def find(block: Block, threads: int, first: Value, own: Value, total: Value, slot: Callable[[Value], Value]) -> None:
-    """Makes `overwritten[i]` nonzero for key `first + i`. `slot(key)` is negative if nothing is to be stored."""
-    links, overwritten = block.shared.links, block.shared.overwritten
+    """Prepares `is_last`, for `own` keys from `first` on. `slot(key)` is negative if nothing is to be stored."""
+    links, latest, entries = block.shared.links, block.shared.latest, block.shared.entries
 
     def fetch(start: Value) -> list[Value]:
         return [slot(first + start + i * threads) for i in range(_BATCH)]
@@ -41,23 +42,33 @@ def find(block: Block, threads: int, first: Value, own: Value, total: Value, slo
     def _(i: Value) -> None:
         mine = slot(first + i)
         links.store(2 * i, mine, _head(block, mine).exchange(i, where=mine >= 0))
-        overwritten.store(i, 0)
+        latest.store(i, -1)
+        entries.store(i, i)
 
     lanes.sync_block()
 
-    def walk(later: Value, its_slot: Value, start: Value) -> None:
-        def step(i: Value) -> Value:
-            listed, following = links.load(2 * i, 2)
-            overwritten.update("or", i, 1, where=(listed == its_slot) & (i < later))
-            return following
+    def walk(key: Value, its_slot: Value, head: Value, settled: Value) -> Value:
+        """`settled` is a slot that this thread has met beyond the block's keys. Meeting it again changes nothing."""
 
-        lax.while_loop(lambda i: i >= 0, step, lanes.pick(its_slot >= 0, start, -1))
+        def step(state: tuple[Value, Value]) -> tuple[Value, Value]:
+            listed, following = links.load(2 * (i := state[0]), 2)
+            latest.update("max", i, key, where=listed == its_slot)
+            entries.store(key, i, where=(listed == its_slot) & (key < own))
+            return lanes.pick(listed == its_slot, -1, following), lanes.pick(key < own, -1, its_slot)
 
-    def look_up(start: Value, slots: list[Value]) -> list[Value]:
-        following = fetch(start + _BATCH * threads)
+        start = lanes.pick((its_slot >= 0) & (its_slot != settled), head, -1)
+        return lax.while_loop(lambda state: state[0] >= 0, step, (start, settled))[1]
+
+    def look_up(start: Value, carry: tuple[list[Value], Value]) -> tuple[list[Value], Value]:
+        (slots, settled), following = carry, fetch(start + _BATCH * threads)
         for i, (its_slot, (head,)) in enumerate(zip(slots, [_head(block, x).load(0) for x in slots], strict=True)):
-            walk(start + i * threads, its_slot, head)
-        return following
+            settled = walk(start + i * threads, its_slot, head, settled)
+        return following, settled
 
-    lanes.repeat(block.thread, total - first, _BATCH * threads, look_up, first_slots)
+    lanes.repeat(block.thread, total - first, _BATCH * threads, look_up, (first_slots, lanes.i32(-1)))
     lanes.sync_block()
+
+
+def is_last(block: Block, key: Value) -> Value:
+    """Whether no later key has the slot of this one, which is counted from the block's first."""
+    return block.shared.latest.load(block.shared.entries.load(key)[0])[0] == key

@@ -21,6 +21,7 @@ from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
 
 _PARTNERS = {1: (4, 8), 2: (1, 4), 4: (1, 2)}
+_MOST_PREFETCHED_ROWS = 8
 
 
 def _score_chunks(
@@ -35,14 +36,14 @@ def _score_chunks(
     """Each lane finishes the two columns that its quad has in one tile."""
     thread, my_tile = block.thread, block.thread & (config.tiles - 1)
     cursor = keys.begin(first)
-    query = decode.fetch_query(q, thread, config.heads)
-    head_weights = decode.fetch_weights(weights, thread, config.heads)
+    query = decode.fetch_query(q, thread, config.heads - config.lacking)
+    head_weights = decode.fetch_weights(weights, thread, config.heads - config.lacking)
 
     def score(chunk: Value, stage: Shared, visible: Value) -> None:
         mine: list[Value] = []
         for tile in range(config.tiles):
             products = decode.multiply(decode.decode(*keys.read(stage, tile)), block.shared.query, config.heads)
-            sums = decode.weigh(products, head_weights)
+            sums = decode.weigh(products, head_weights, config.lacking)
             mine = [lanes.pick(my_tile == tile, *pair) for pair in zip(sums, mine, strict=True)] if mine else sums
         out.write(keys.column(chunk) + 2 * my_tile, [packed.round_to_pair(*mine)], visible >> 2 * my_tile)
 
@@ -59,13 +60,14 @@ def _prefetch(block: Block, config: Config, pool: stream.Pool, context: Context,
     thread = block.thread & 63
 
     def work(row: Value, length: Value, first: Value, stop: Value) -> None:
-        q.at(row, thread >> 1, (thread & 1) * 64).prefetch(where=thread < 2 * config.heads)
+        q.at(row, thread >> 1, (thread & 1) * 64).prefetch(where=thread < 2 * (config.heads - config.lacking))
         weights.at(row).prefetch(where=thread == 0)
         keys = stream.KeyStream(block.thread, config.tiles, pool, context, row, length, stop)
         keys.prefetch(first * (64 * config.tiles) + thread * BLOCK)
 
     index = 2 * block.index + (lanes.warp_index(block.thread) >> 1)
-    pl.when(index < config.blocks)(lambda: _share_out(block.thread, index, config, context, work))
+    wanted = (index < config.blocks) & (context.rows <= _MOST_PREFETCHED_ROWS)
+    pl.when(wanted)(lambda: _share_out(block.thread, index, config, context, work))
 
 
 def _share_out(thread: Value, index: Value, config: Config, context: Context, work: Callable[..., None]) -> None:

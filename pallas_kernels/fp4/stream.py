@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pallas_kernels import scalars, tables
 from pallas_kernels.fp4.context import BLOCK, PAYLOAD_BYTES, SLOT_BYTES, Context
 from pallas_kernels.gpu import lanes, memory
-from pallas_kernels.gpu.memory import Global, Shared
+from pallas_kernels.gpu.memory import Global, Pointer, Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.records import PageTable, Table
 
@@ -32,6 +32,11 @@ class Pool:
     def of(cls, cache: Global, layer: Any, page_size: int) -> "Pool":
         pages, count = scalars.layer_of(cache, layer)
         return cls(pages, page_size, count * page_size)
+
+    def locate(self, slot: Value) -> tuple[Pointer, Value]:
+        """A slot's page, and its place in it."""
+        page = lanes.divide(slot, size := self.page_size)
+        return self.pages.at(page), slot & (size - 1) if size.bit_count() == 1 else slot - page * size
 
 
 class Cursor(NamedTuple):
@@ -116,7 +121,7 @@ class KeyStream:
         for first, entry in zip(range(0, 2 * self.tiles, self.run), cursor.entries, strict=True):
             slot = self.line.slot(cursor.position + first, entry)
             exists = lanes.below(slot, self.pool.slots)
-            page, within = self.pool.pages.at(lanes.divide(slot, size)), slot & (size - 1)
+            page, within = self.pool.locate(slot)
             payload = page.advance(within * PAYLOAD_BYTES + quarter * 16)
             for i in range(first, first + self.run):
                 index = i // 2 * _TILE_WORDS + (i % 2 * THREADS + self.thread) * 4
@@ -139,7 +144,7 @@ class KeyStream:
         entry = self.line.fetch(block * BLOCK, lanes.below(block, lanes.divide_up(self.length, BLOCK)))
         slot, size = self.line.slot(block * BLOCK, entry), self.pool.page_size
         exists = lanes.below(slot, self.pool.slots)
-        page, within = self.pool.pages.at(lanes.divide(slot, size)), slot & (size - BLOCK)
+        page, within = self.pool.locate(slot & -BLOCK)
         payload = page.advance(within, PAYLOAD_BYTES)
         for offset in range(0, BLOCK * PAYLOAD_BYTES, 128):
             payload.prefetch(offset=offset, where=exists)

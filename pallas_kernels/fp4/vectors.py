@@ -6,7 +6,7 @@ A lane has the same run of each half of the vector, so all have equal parts in R
 import dataclasses
 from collections.abc import Sequence
 
-from pallas_kernels.gpu import floats, lanes, packed
+from pallas_kernels.gpu import floats, lanes, memory, packed
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Global, Pointer
 from pallas_kernels.gpu.ptx import Value
@@ -38,7 +38,11 @@ class Share:
         return rope.table[lanes.least(position, rope.table.shape[0] - 1)]
 
     def load_angles(self, row: Global) -> Floats:
-        return Floats(row.words(self.lane * self.run, self.run))
+        if len(row.shape) == 1:
+            return floats.widen(row.words(self.lane * self.run, self.run), row.dtype)
+        size, pairs = row.dtype.itemsize, self.run // 2
+        values = [row.at(self.lane * pairs + i, j).load(size)[0] for i in range(pairs) for j in (0, 1)]
+        return floats.widen(memory.pack(values, size), row.dtype)
 
     def normalise(self, x: Halves, weight: Halves, norm: RmsNorm) -> Halves:
         """The sum has one order, however many lanes share it."""

@@ -6,8 +6,7 @@ from typing import Any
 from pallas_kernels.fp4 import repeats, stream
 from pallas_kernels.fp4.context import PAYLOAD_BYTES
 from pallas_kernels.fp4.vectors import Halves, Share, vector_at
-from pallas_kernels.gpu import lanes, packed
-from pallas_kernels.gpu.floats import Floats
+from pallas_kernels.gpu import floats, lanes, packed
 from pallas_kernels.gpu.kernel import Block, Launcher, Size
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
@@ -17,20 +16,20 @@ THREADS = 256
 _MOST_BLOCKS = 512
 
 
-def launch(launcher: Launcher, body: Any, vectors: range, operands: dict[str, Any], **options: Any) -> None:
-    """Many lanes share each vector, for latency, when there are few."""
-    if vectors:
-        width = 32 if len(vectors) <= 1024 else 8
+def launch(launcher: Launcher, body: Any, first: int, stop: int, operands: dict[str, Any], **options: Any) -> None:
+    """For a run of the vectors. Many lanes share each, for latency, when there are few."""
+    if count := stop - first:
+        width = 32 if count <= 1024 else 8
         at_once = THREADS // width
-        each = min(-(-len(vectors) // (_MOST_BLOCKS * at_once)) * at_once, repeats.MOST_KEYS)
-        operands = operands | dict(batch=(Size(vectors.start), Size(vectors.stop), Size(each)), width=width)
-        launcher.launch(body, operands, grid=launcher.blocks(-(-len(vectors) // each)), threads=THREADS, **options)
+        each = min(-(-count // (_MOST_BLOCKS * at_once)) * at_once, repeats.MOST_KEYS)
+        operands = operands | dict(batch=(Size(first), Size(stop), Size(each)), width=width)
+        launcher.launch(body, operands, grid=-(-count // each), threads=THREADS, **options)
 
 
-def searchable(count: int) -> list[range]:
+def searchable(count: int) -> list[tuple[int, int]]:
     """Runs of keys, for a launch each. Every block looks for repeats among all later keys, so blocks must be few."""
     most = _MOST_BLOCKS * repeats.MOST_KEYS
-    return [range(first, min(first + most, count)) for first in range(0, count, most)]
+    return [(i * most, min((i + 1) * most, count)) for i in range(-(-count // most))]
 
 
 class _Part:
@@ -55,7 +54,7 @@ class _Part:
         vector_at(array, index).at(64 * lane).prefetch(where=exists & (lane < 2))
         if rope:
             row = self.share.angles(rope, token(index), exists)
-            row.at(32 * lane).prefetch(where=lane < 2)
+            row.at((32 if len(row.shape) == 1 else 16) * lane).prefetch(where=lane < 2)
 
 
 def store_keys(
@@ -98,8 +97,8 @@ def store_keys(
         if angles:
             x = list(map(share.fake_quantise, share.rotate(x, angles)))
         if not distinct:
-            exists &= block.shared.overwritten.load(lanes.pick(exists, index - part.first, 0))[0] == 0
-        page, within = pool.pages.at(lanes.divide(slot, page_size)), slot & (page_size - 1)
+            exists &= repeats.is_last(block, lanes.pick(exists, index - part.first, 0))
+        page, within = pool.locate(slot)
         scales = page.advance(page_size * PAYLOAD_BYTES + 4 * within)
         share.store_codes(page.advance(within, PAYLOAD_BYTES), scales, x, ties, exists & (slot >= 0))
 
@@ -144,7 +143,7 @@ def prepare_queries(
         target = vector_at(out[0], index).at(share.lane * share.run)
         for half, values in enumerate(x):
             target.store(2 * share.run, share.fake_quantise(values).pack(), offset=128 * half, where=exists)
-        (scaled,) = (Floats([weight << 32 - 8 * weights.dtype.itemsize]) * weight_scale).words
+        (scaled,) = (floats.widen([weight], weights.dtype)[0] * weight_scale).words
         vector_at(out[1], index, 0).base.store(2, [packed.round_to_pair(scaled, 0)], where=exists & (share.lane == 0))
 
     part.for_each(prepare)

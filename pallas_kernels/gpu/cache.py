@@ -4,7 +4,6 @@ An entry is its SHA-256 and then its module. It appears by a rename, so any numb
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import pathlib
@@ -15,6 +14,8 @@ from collections.abc import Callable
 import jax
 import jaxlib
 
+from pallas_kernels import source
+
 SETTING = "PALLAS_KERNELS_CACHE_DIR"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -23,15 +24,6 @@ def folder() -> pathlib.Path | None:
     """None if the cache is switched off."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pallas-kernels")
     return pathlib.Path(chosen) if (chosen := os.environ.get(SETTING, default)) else None
-
-
-@functools.cache
-def source_digest() -> str:
-    """Stands for the package's source."""
-    package, digest = pathlib.Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted([*package.glob("*.py"), *package.glob("*/*.py")]):
-        digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()[:16]
 
 
 def _read(path: pathlib.Path) -> bytes | None:
@@ -63,12 +55,14 @@ def _write(path: pathlib.Path, module: bytes) -> None:
 
 def fetch(description: str, build: Callable[[], bytes]) -> bytes:
     """The module that `description` determines, from the cache if it is there."""
-    if (root := folder()) is None:
+    edition = f"jax-{jax.__version__}-{jaxlib.__version__}-{source.digest()}"
+    if (root := folder()) is None or not source.is_as_imported():
         return build()
-    edition = f"jax-{jax.__version__}-{jaxlib.__version__}-{source_digest()}"
     path = root / edition / hashlib.sha256(description.encode()).hexdigest()
-    if (module := _read(path)) is None:
-        module = build()
+    if (module := _read(path)) is not None:
+        return module
+    module = build()
+    if source.is_as_imported():
         try:
             _write(path, module)
         except OSError as error:

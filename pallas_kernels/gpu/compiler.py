@@ -22,11 +22,12 @@ def lower(kernel: Kernel, device: Device) -> bytes:
 
     program.operation.walk(visit)
     (module,) = modules
-    return bytes(module)
+    return bytes(module) if kernel.grid else unstable.pass_grid(bytes(module), kernel.arguments, kernel.cluster)
 
 
 def module_of(kernel: Kernel, device: Device) -> bytes:
-    """`lower`, through the cache."""
-    return cache.fetch(
-        f"{device.architecture} {device.shared_bytes} {kernel.description}", lambda: lower(kernel, device)
-    )
+    """`lower`, through the cache. That knows only this package's source, so it keeps no kernel from elsewhere."""
+    if not kernel.body.__module__.startswith("pallas_kernels."):
+        return lower(kernel, device)
+    target = f"{device.architecture} {device.shared_bytes} {device.assembler}"
+    return cache.fetch(f"{target} {kernel.description}", lambda: lower(kernel, device))

@@ -6,6 +6,20 @@ import dataclasses
 _RESERVED_BYTES = 1024
 """Of shared memory, by the driver for each block."""
 
+_LEAST_ASSEMBLER = {
+    **dict.fromkeys([(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 1), (12, 0)], 87),
+    **{(10, 3): 88, (12, 1): 88, (8, 8): 90, (10, 7): 94},
+}
+"""The PTX version that each known chip's kernels need. With less, or on another chip, LLVM may end the process."""
+_FIRST_OF_CUDA_13 = 90
+
+
+def cuda_release(assembler: int) -> str:
+    """The CUDA release whose `ptxas` first had a PTX version."""
+    if assembler >= _FIRST_OF_CUDA_13:
+        return f"13.{assembler - _FIRST_OF_CUDA_13}"
+    return {88: "12.9", 87: "12.8"}.get(assembler, "12.7 or older")
+
 
 @dataclasses.dataclass(frozen=True)
 class Device:
@@ -14,24 +28,49 @@ class Device:
     multiprocessors: int
     shared_bytes: int = 227 * 1024
     """The most that a block may have."""
+    cluster_limit: int = 16
+    """The driver's. A slice of a GPU may have a lower one than its size suggests."""
+    assembler: int | None = None
+    """The newest PTX version of the `ptxas` that JAX finds, as 90 for 9.0; 0 if it finds none. None if not asked."""
+    driver: int | None = None
+    """The CUDA version, as 13000 for 13.0."""
 
     @property
     def architecture(self) -> str:
         return "sm{}{}".format(*self.capability)
 
     @property
+    def is_measured(self) -> bool:
+        return self.capability == (9, 0)
+
+    @property
     def obstacle(self) -> str | None:
         """Why the kernels cannot run here, or None if they can."""
-        if self.capability[0] in (8, 9, 10, 12):
+        if (least := _LEAST_ASSEMBLER.get(self.capability)) is None:
+            known = ", ".join(f"sm{major}{minor}" for major, minor in sorted(_LEAST_ASSEMBLER))
+            return f"the kernels need one of {known}, and {self.name} is {self.architecture}"
+        if self.assembler is None:
             return None
-        return f"the kernels need sm8x, sm90, sm10x or sm12x, and {self.name} is {self.architecture}"
+        if self.assembler < least:
+            found = f"that of CUDA {cuda_release(self.assembler)}" if self.assembler else "none that works"
+            return (
+                f"{self.architecture} needs the ptxas of CUDA {cuda_release(least)} or later, and JAX finds {found} "
+                "(install the cuda13 extra, and put its nvidia/cu13/bin folder first on PATH)"
+            )
+        if self.assembler >= _FIRST_OF_CUDA_13 and self.driver and self.driver < 13000:
+            return (
+                "JAX finds the ptxas of CUDA 13, whose code this driver cannot load "
+                "(update the driver to 580, or put the ptxas of CUDA 12.9 first on PATH)"
+            )
+        return None
 
     @property
     def widest_cluster(self) -> int:
-        """Beyond 8 is not portable, and smaller chips may have no group of 16 multiprocessors."""
+        """A power of two. Beyond 8 is not portable, and smaller chips gain nothing by it."""
         if self.capability < (9, 0):
             return 1
-        return 16 if self.capability[0] in (9, 10) and self.multiprocessors >= 128 else 8
+        wanted = 16 if self.capability[0] in (9, 10) and self.multiprocessors >= 128 else 8
+        return min(wanted, 1 << self.cluster_limit.bit_length() - 1)
 
     def resident_blocks(self, shared_words: int) -> int:
         """How many blocks of this much shared memory fit a multiprocessor."""

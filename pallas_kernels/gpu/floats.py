@@ -14,7 +14,7 @@ import numpy as np
 from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.devices import traced_for
 from pallas_kernels.gpu.machine import Machine
-from pallas_kernels.gpu.ptx import Value, ptx
+from pallas_kernels.gpu.ptx import Value, int_op, ptx
 from pallas_kernels.gpu.pytree import pytree
 
 type Operand = Floats | float
@@ -118,6 +118,23 @@ def widen(words: list[Value], dtype: np.dtype) -> Floats:
 
     asm = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}"
     return Floats([x for pair in words for x in ptx(asm, pair, outs=[jnp.int32] * 2, twin=twin, pure=True)])
+
+
+def narrow(x: Floats, dtype: np.dtype) -> list[Value]:
+    """The inverse of `widen`, rounding to nearest even."""
+    if dtype.name != "float16":
+        return x.words if dtype.name == "float32" else x.pack()
+
+    def twin(_: Machine, first: Any, second: Any) -> Any:
+        halves = np.stack([first, second], -1).view(np.float32).astype(np.float16)
+        return np.where(np.isnan(halves), np.int16(0x7FFF), halves.view(np.int16)).view(np.int32)[:, 0]
+
+    pairs = zip(x.words[::2], x.words[1::2], strict=True)
+    return [int_op("cvt.rn.f16x2.f32 $0, $2, $1;", *pair, twin=twin) for pair in pairs]
+
+
+def convert(words: list[Value], source: np.dtype, target: np.dtype) -> list[Value]:
+    return words if source == target else narrow(widen(words, source), target)
 
 
 # Shifts the exponent into place and multiplies by 2^8. Only NaN's bits carry into the top one of the exponent.

@@ -108,10 +108,10 @@ def _body_of(jaxpr: Any) -> Any:
     return eqn.params["jaxprs"][0] if "jaxprs" in eqn.params else _body_of(next(core.jaxprs_in_params(eqn.params)))
 
 
-def interpret(kernel: Kernel, arguments: Sequence[int], regions: Sequence[Region]) -> None:
+def interpret(kernel: Kernel, grid: int, arguments: Sequence[int], regions: Sequence[Region]) -> None:
     """Runs `kernel` over host memory. `arguments` are what a direct launch would pass; `regions` what it may touch."""
     body = _body_of(kernel.trace().jaxpr)
-    total = kernel.grid * kernel.cluster
+    total = grid * kernel.cluster
     at_once = max(_THREADS_AT_ONCE // (kernel.threads * kernel.cluster), 1) * kernel.cluster
     shared_words = sum(words for _, words in kernel.shared)
     with np.errstate(all="ignore"):

@@ -16,12 +16,12 @@ from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher, Size
 from pallas_kernels.gpu.machine import Region
 
 
-def _interpret(kernel: Kernel, fresh: Sequence[jax.ShapeDtypeStruct], *given: Any) -> list[np.ndarray]:
+def _interpret(kernel: Kernel, grid: int, fresh: Sequence[jax.ShapeDtypeStruct], *given: Any) -> list[np.ndarray]:
     # Unwritten output reads as a large positive number in every dtype, so that it would win a selection.
     poisoned = [np.full(x.size * x.dtype.itemsize, 0x7B, np.uint8).view(x.dtype).reshape(x.shape) for x in fresh]
     arrays, inputs = [np.array(x, order="C") for x in given] + poisoned, kernel.count("read")
     regions = [Region(x.ctypes.data, x.nbytes, i >= inputs) for i, x in enumerate(arrays)]
-    interpret(kernel, [region.address for region in regions], regions)
+    interpret(kernel, grid, [region.address for region in regions], regions)
     return arrays[inputs:]
 
 
@@ -37,12 +37,12 @@ class JaxLauncher(Launcher):
     def empty(self, shape: Sequence[int], dtype: Any) -> Buffer:
         return Buffer.dense(shape, dtype)
 
-    def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
+    def enqueue(self, kernel: Kernel, grid: int, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
         types = [jax.ShapeDtypeStruct((x if x.handle is None else x.handle).shape, x.dtype) for x in outputs]
         arrays, updated = ([x.handle for x in some] for some in (inputs, outputs[: kernel.count("update")]))
         fresh = types[len(updated) :]
         if self.interpreted:
-            run = functools.partial(_interpret, kernel, fresh)
+            run = functools.partial(_interpret, kernel, grid, fresh)
             results = jax.pure_callback(run, types, *arrays, *updated, vmap_method="sequential")
         else:
             refs = [jax.new_ref(unstable.forget_varying(x)) for x in updated]
@@ -54,7 +54,7 @@ class JaxLauncher(Launcher):
             missing = tuple(varying - jax.typeof(x).manual_axis_type.varying)
             buffer.handle = lax.pcast(x, missing, to="varying") if missing else x
 
-    def for_each(self, values: range, changed: Sequence[Buffer], body: Callable[[Size | Buffer], None]) -> None:
+    def for_each(self, stop: int, step: int, changed: Sequence[Buffer], body: Callable[[Size | Buffer], None]) -> None:
         """The first turn creates the buffers. The others are one loop, so that compile time does not follow them."""
 
         def adopt(arrays: list[jax.Array]) -> None:
@@ -64,11 +64,11 @@ class JaxLauncher(Launcher):
         def turn(_: jax.Array, state: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
             adopt(state[1])
             body(Buffer.dense((), "int32", state[0]))
-            return state[0] + values.step, [x.handle for x in changed]
+            return state[0] + step, [x.handle for x in changed]
 
-        body(Size(values[0]))
-        if len(values) > 1:
-            adopt(lax.fori_loop(1, len(values), turn, (jnp.int32(values[1]), [x.handle for x in changed]))[1])
+        body(Size(0))
+        if step < stop:
+            adopt(lax.fori_loop(1, -(-stop // step), turn, (jnp.int32(step), [x.handle for x in changed]))[1])
 
     def result(self, buffer: Buffer) -> jax.Array:
         """The buffer's array. An empty one needed no kernel."""

@@ -2,7 +2,7 @@
 
 An op hands a `Launcher` a kernel body and its operands. Among the operands (any pytree), a `Buffer` reaches the
 body as a `Global`, a `Size` as a number, and anything else as it is, fixed at compile time. Under JAX all sizes are
-constants. A direct launch passes sizes and row strides as arguments, so new shapes seldom need a new kernel.
+constants. A direct launch passes sizes, row strides and the grid as arguments, so new shapes seldom need a new kernel.
 """
 
 import abc
@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,8 @@ from pallas_kernels.gpu.memory import Global, Pointer, Shared
 from pallas_kernels.gpu.ptx import Value, address_of
 
 GRID_AXIS, CLUSTER_AXIS = "pallas_kernels_block", "pallas_kernels_rank"
+_ANY_GRID = 2**20
+"""What a kernel is traced with if its grid is passed."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,13 +55,17 @@ class Buffer:
     @property
     def alignment(self) -> int:
         """Every run of the last axis starts on a multiple of this many bytes: a power of two, up to 16."""
-        steps = [stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1]
-        return math.gcd(16, self.misalignment, *(step * self.dtype.itemsize for step in steps))
+        return next(size for size in (16, 8, 4, 2, 1) if self._offset_bits % size == 0)
 
     @property
     def aligned(self) -> bool:
         """See `Global.aligned`."""
-        return self.unit_stride and self.alignment == 16
+        return self.unit_stride and self._offset_bits % 16 == 0
+
+    @property
+    def _offset_bits(self) -> int:
+        steps = [stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1]
+        return functools.reduce(operator.or_, (step * self.dtype.itemsize for step in steps), self.misalignment)
 
     @property
     def unit_stride(self) -> bool:
@@ -117,7 +124,8 @@ class Kernel:
 
     body: Callable[..., None]
     capability: tuple[int, int]
-    grid: int
+    grid: int | None
+    """None if it is passed, after the arguments."""
     threads: int
     cluster: int
     shared: tuple[tuple[str, int], ...]
@@ -136,12 +144,12 @@ class Kernel:
             finally:
                 traced_for.reset(token)
 
-        body.__name__ = self.body.__name__.strip("_")
+        body.__name__ = self.name
         return plgpu.kernel(
             body,
             out_type=tuple(outputs),
             scratch_types={name: plgpu.SMEM((words,), jnp.int32) for name, words in self.shared},
-            grid=(self.grid,),
+            grid=(self.grid or _ANY_GRID,),
             grid_names=(GRID_AXIS,),
             cluster=(self.cluster,) * (self.cluster > 1),
             cluster_names=(CLUSTER_AXIS,) * (self.cluster > 1),
@@ -174,6 +182,14 @@ class Kernel:
         settings = [getattr(self, field.name) for field in dataclasses.fields(self)[1:]]
         return f"{self.body.__module__}.{self.body.__qualname__} {settings}"
 
+    @property
+    def name(self) -> str:
+        return self.body.__name__.strip("_")
+
+    @property
+    def arguments(self) -> int:
+        return self.sizes + sum(map(self.count, _ACCESSES))
+
     def count(self, access: str) -> int:
         return sum(isinstance(x, _Layout) and x.access == access for x in self.leaves)
 
@@ -202,20 +218,20 @@ class Launcher(abc.ABC):
         """Uninitialised memory."""
 
     @abc.abstractmethod
-    def enqueue(self, kernel: Kernel, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
+    def enqueue(self, kernel: Kernel, grid: int, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
         """The outputs begin with those that are updated."""
 
     def reserve(self, scratch_bytes: int) -> None:  # noqa: B027 - XLA plans its own memory
         """Asks for at least this much scratch, so that calls of different sizes can reuse one allocation."""
 
-    def for_each(self, values: range, changed: Sequence[Buffer], body: Callable[[Size | Buffer], None]) -> None:
-        """Repeats the launches of `body(value as an operand)`, which update only the buffers in `changed`."""
-        for value in values:
-            body(Size(value))
+    def for_each(self, stop: int, step: int, changed: Sequence[Buffer], body: Callable[[Size | Buffer], None]) -> None:
+        """Repeats the launches of `body(a multiple of step, as an operand)`, which update only what is in `changed`."""
+        for turn in range(-(-stop // step)):
+            body(Size(turn * step))
 
     def blocks(self, n: int) -> int:
-        """A grid of at least `n`, which depends on `n` only loosely if sizes are passed."""
-        return bucket(n) if self.passes_sizes else n
+        """A grid for `n` units of work. An empty one cannot be launched."""
+        return max(n, 1)
 
     def spreading(self, blocks: int, shared: dict[str, int]) -> dict[str, int]:
         """`shared`, padded so that every multiprocessor gets an equal part of a grid of `blocks`.
@@ -257,18 +273,32 @@ class Launcher(abc.ABC):
                 return size(x.value) if isinstance(x, Size) else x
             access = accesses.get(x, "read")
             buffers[access].append(x)
-            strides = [size(stride * x.dtype.itemsize) for stride in x.strides[:-1]]
-            strides += [x.dtype.itemsize * (1 if x.unit_stride else stride) for stride in x.strides[-1:]]
-            return _Layout(x.dtype, tuple(map(size, x.shape)), tuple(strides), x.aligned, access)
+            # Indices are taken one at a time, so no stride or alignment of theirs is worth a kernel of its own.
+            is_index = x.dtype.name in ("int32", "int64")
+            is_vector, item = is_index and x.ndim < 2, x.dtype.itemsize
+            strides = [size(stride * item) for stride in x.strides[:-1]]
+            for stride in x.strides[-1:]:
+                is_fixed = not is_vector and x.unit_stride
+                strides.append(item if is_fixed else size(stride * item) if is_index else stride * item)
+            aligned = not (is_vector or (is_index and access != "read")) and x.aligned
+            return _Layout(x.dtype, tuple(map(size, x.shape)), tuple(strides), aligned, access)
 
-        # A launch that exceeds these fails without a word.
-        assert self.device.resident_blocks(sum(shared.values())) and cluster <= self.device.widest_cluster, body
+        self._check(body.__name__, grid, cluster, sum(shared.values()))
         leaves, tree = jax.tree.flatten(dict(operands))
         described = tuple(map(describe, leaves))
-        kernel = Kernel(
-            body, self.device.capability, grid, threads, cluster, tuple(shared.items()), tree, described, len(sizes)
-        )
-        self.enqueue(kernel, sizes, buffers["read"], buffers["update"] + buffers["write"])
+        shape = None if self.passes_sizes else grid, threads, cluster, tuple(shared.items())
+        kernel = Kernel(body, self.device.capability, *shape, tree, described, len(sizes))
+        self.enqueue(kernel, grid, sizes, buffers["read"], buffers["update"] + buffers["write"])
+
+    def _check(self, name: str, grid: int, cluster: int, shared_words: int) -> None:
+        device, most = self.device, lanes.INT_MAX // cluster
+        if not 1 <= grid <= most:
+            raise ValueError(f"{name} would need a grid of {grid}, and the limit is {most}; split the batch")
+        if cluster > device.widest_cluster or not device.resident_blocks(shared_words):
+            raise ValueError(
+                f"{name} needs clusters of {cluster} blocks with {4 * shared_words} bytes of shared memory each, "
+                f"which {device.name} cannot hold; pass implementation='xla'"
+            )
 
 
 def bucket(n: int) -> int:

@@ -26,6 +26,11 @@ def _join(low: Any, high: Any) -> Any:
     return low.view(np.uint32).astype(np.int64) | high.astype(np.int64) << 32
 
 
+def pack(pieces: list[Value], size: int) -> list[Value]:
+    """The words that hold consecutive pieces, each loaded on its own, of two bytes or more."""
+    return pieces if size > 2 else [low | high << 16 for low, high in zip(pieces[::2], pieces[1::2], strict=True)]
+
+
 def saturate(low: Value, high: Value) -> Value:
     """The int32 nearest to an int64."""
     return lanes.pick(high == low >> 31, low, (high >> 31) ^ lanes.INT_MAX)
@@ -76,7 +81,7 @@ class Pointer(NamedTuple):
         """`load`, from an address that is known only to be a multiple of `alignment`, which is at least 2."""
         piece = min(size, alignment)
         words = [word for offset in range(0, size, piece) for word in self.load(piece, offset=offset, where=where)]
-        return words if piece > 2 else [low | high << 16 for low, high in zip(words[::2], words[1::2], strict=True)]
+        return pack(words, piece)
 
     def prefetch(self, *, offset: int = 0, where: Value = True) -> None:
         """Starts bringing a line into L2. That is coherent, so it may precede `await_previous_kernel`."""
@@ -127,8 +132,9 @@ class Global:
         if self.aligned:
             step = min(count * size, 16)
             return [w for i in range(0, count * size, step) for w in pointer.load(step, offset=i, where=where, other=0)]
-        words = [pointer.load(size, offset=i * self.strides[0], where=where, other=0)[0] for i in range(count)]
-        return words if size == 4 else [low | high << 16 for low, high in zip(words[::2], words[1::2], strict=True)]
+        return pack(
+            [pointer.load(size, offset=i * self.strides[0], where=where, other=0)[0] for i in range(count)], size
+        )
 
     def integer(self, *indices: Value, where: Value = True, other: int = -1) -> Value:
         """One int32 or int64 element, the latter saturated to int32. `other` must be 0 or -1."""

@@ -1,14 +1,12 @@
-"""Every private JAX call and version check in the package."""
+"""Every private JAX call in the package, but for those of `plugin`."""
 
 import contextlib
 import contextvars
-import ctypes
 import functools
-import importlib.metadata
-import importlib.util
-import pathlib
+import importlib
+import io
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,13 +18,12 @@ from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, func, llvm
 
 ir_type = mosaic_utils.dtype_to_ir_type
 memref_pointer = mosaic_utils.memref_ptr
 backends_have_started = xla_bridge.backends_are_initialized
-
-type Entry = Callable[[int, bytes], None]
-"""`entry(stream, the array of operand pointers)` enqueues a compiled kernel."""
 
 _target: contextvars.ContextVar[Any] = contextvars.ContextVar("target", default=None)
 
@@ -86,44 +83,35 @@ def lowering_for(capability: tuple[int, int], shared_bytes: int) -> Iterator[Non
         _target.reset(token)
 
 
-@functools.cache
-def _plugin() -> pathlib.Path | None:
-    if importlib.util.find_spec("jax_plugins") is None:
-        return None
-    for name in ("xla_cuda13", "xla_cuda12"):
-        if (spec := importlib.util.find_spec(f"jax_plugins.{name}")) and spec.origin:
-            return pathlib.Path(spec.origin).with_name("xla_cuda_plugin.so")
-    return None
+def pass_grid(module: bytes, place: int, cluster: int) -> bytes:
+    """Makes a module's launch take its number of clusters from a place in its array of operand pointers.
+
+    Pallas has only static grids, but a grid is no part of a kernel's code: the host function gives it to the driver.
+    """
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        mosaic_core.dialect.register_dialect(context)
+        allowed, context.allow_unregistered_dialects = context.allow_unregistered_dialects, True
+        try:
+            editable = mosaic_core._run_serde_pass(ir.Module.parse(module), serialize=False)
+        finally:
+            context.allow_unregistered_dialects = allowed
+        (host,) = (op.entry_block for op in editable.body if isinstance(op, func.FuncOp) and not op.is_external)
+        (launch,) = (op for op in host if op.operation.name == "gpu.launch")
+        with ir.InsertionPoint(launch):
+            word = ir.IntegerType.get_signless(64)
+            passed = llvm.load(word, mosaic_utils.getelementptr(host.arguments[1], [place], word))
+            blocks = arith.muli(passed, arith.constant(word, cluster))
+            launch.operands[1] = arith.index_cast(ir.IndexType.get(), blocks)  # After the stream comes the grid's x.
+        mosaic_core._run_serde_pass(editable, serialize=True).operation.write_bytecode(
+            edited := io.BytesIO(), desired_version=0
+        )
+    return edited.getvalue()
 
 
 @functools.cache
-def _plugin_version(plugin: pathlib.Path) -> str:
-    """A plugin that no installer recorded is taken to be JAX's own."""
-    name = f"jax-{plugin.parent.name.removeprefix('xla_')}-pjrt"
-    return next((found.version for found in importlib.metadata.distributions(name=name)), jax.__version__)
-
-
-def direct_launch_obstacle() -> str | None:
-    """Why kernels cannot be launched outside XLA with this installation, or None if they can."""
-    if (plugin := _plugin()) is None:
-        return "JAX's CUDA plugin is not installed (install the cuda13 or cuda12 extra)"
-    if jax.__version_info__ not in ((0, 11, 2), (0, 12, 1)):
-        return f"the launch signature of JAX {jax.__version__} is unknown (0.11.2 and 0.12.1 are known)"
-    if (version := _plugin_version(plugin)) != jax.__version__:  # The launch signature is the plugin's.
-        return f"JAX's CUDA plugin is version {version}, and JAX is {jax.__version__}"
-    return None
-
-
-def load_module(module: bytes, device_index: int) -> Entry:
-    """Compiles a Mosaic GPU module to machine code and loads it into the current CUDA context."""
-    pointer = ctypes.c_void_p
-    compile_ = ctypes.CDLL(str(_plugin())).MosaicGpuCompile
-    compile_.argtypes, compile_.restype = [ctypes.c_char_p, ctypes.c_int], ctypes.POINTER(pointer)
-    handle = compile_(module, len(module))
-    if not handle:
-        raise RuntimeError("Mosaic GPU could not compile the kernel; its log is on standard error")
-    if jax.__version_info__ < (0, 12, 1):
-        return functools.partial(ctypes.CFUNCTYPE(None, pointer, pointer, pointer)(handle[1]), handle[0])
-    host = ctypes.CFUNCTYPE(None, pointer, pointer, pointer, pointer, ctypes.c_int)(handle[1])
-    context, function = handle[2], handle[0]
-    return lambda stream, operands: host(context, function, stream, operands, device_index)
+def assembler_version() -> int:
+    """The newest PTX version of the `ptxas` that Mosaic will use, as 90 for 9.0; 0 if it has none that works."""
+    try:
+        return int(importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext._get_ptxas_isa_version())
+    except (ImportError, AttributeError, RuntimeError, ValueError):
+        return 0

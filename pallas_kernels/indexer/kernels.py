@@ -26,8 +26,9 @@ def _publish(block: Block, config: Config, row: Value, length: Value, best: Glob
     newest = lanes.divide_up(length, BLOCK) - 1
 
     def finish(picks: select.Picks) -> None:
-        select.write(picks, count - 1, row, [out], lambda blocks, _: [blocks], last=newest)
+        select.write(picks, row, [out], lambda blocks, _: [blocks], last=newest)
 
+    config = dataclasses.replace(config, most_k=count - 1, usual_k=0)
     select.select(block, config, count - 1, Row.window(best, row, 0, lanes.greatest(newest, 0)), None, finish)
 
 
@@ -54,7 +55,7 @@ def _select_row(
     *,
     scores: Global,
     block_maxima: Global | None,
-    k: int,
+    k: Value,
     num_candidates: int,
     config: Config,
 ) -> None:
@@ -75,12 +76,12 @@ def _select_row(
         keys = Row.window(scores, row, 0, context.columns(length))
         groups = maxima.row(block_maxima, row, keys, BLOCK) if block_maxima and config.group else None
         outputs = [out.positions, out.slots]
-        select.select(block, config, k, keys, groups, lambda picks: select.write(picks, k, row, outputs, words))
+        select.select(block, config, k, keys, groups, lambda picks: select.write(picks, row, outputs, words))
 
     if published is None or block_maxima is None:
         choose()
     else:
-        publish_config = dataclasses.replace(config, longest=config.longest // BLOCK, group=0, direct=0)
+        publish_config = dataclasses.replace(config, longest=config.longest // BLOCK, group=0)
         publish = lambda: _publish(block, publish_config, row, length, block_maxima, num_candidates, published)  # noqa: E731
         lax.cond(block.index & 1 == 1, publish, choose)
 

@@ -8,9 +8,9 @@ from pallas_kernels.fp4.context import BLOCK
 from pallas_kernels.fp4.inputs import Inputs
 from pallas_kernels.fp4.window import Window
 from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
-from pallas_kernels.indexer import kernels, sort, tiling
+from pallas_kernels.indexer import config, kernels, sort, tiling
 from pallas_kernels.records import Selection
-from pallas_kernels.topk import config, maxima, select
+from pallas_kernels.topk import maxima, select
 from pallas_kernels.topk.op import output_rows
 
 
@@ -47,13 +47,15 @@ class Layer:
         if not (out_rows := output_rows(*outputs)):
             return
         scratch, jobs = self.scratch, 1 if published is None else 2
-        tiled = self.world > 1 or self.rows > scratch.fitting(self.memory_budget) or self.inputs.is_coarse(launcher)
+        is_coarse = self.inputs.is_coarse(launcher)
+        budget = self.memory_budget or (tiling.PREFILL_BUDGET if is_coarse else tiling.DEFAULT_BUDGET)
+        tiled = is_coarse or self.world > 1 or self.rows > scratch.fitting(budget)
         if tiled and self.rows:
-            rows, grid = scratch.tile(self.rows, self.memory_budget), tiling.MOST_ROWS
-            chosen = config.for_many_rows(self.k, BLOCK)
+            rows = grid = scratch.tile(self.rows, budget)
+            chosen = config.for_many_rows(launcher, self.k)
         else:
-            rows, grid = self.rows, launcher.blocks(out_rows)
-            chosen = config.choose(launcher.device, rows * jobs, scratch.width, self.k, given_group=BLOCK)
+            rows, grid = self.rows, out_rows
+            chosen = config.for_decode(launcher, rows * jobs, scratch.width, self.k)
         if self.memory_budget:
             launcher.reserve(scratch.reserved(self.rows, self.memory_budget))
         scores = launcher.empty((rows, scratch.width), "int16")
@@ -70,12 +72,14 @@ class Layer:
                     sort.sort_candidates,
                     dict(context=context, window=window, out=lists),
                     updates=[lists],
-                    grid=grid if window else launcher.blocks(rows),
+                    grid=rows,
                     threads=sort.THREADS,
                     shared=sort.shared_words(scratch.capacity),
                 )
                 context = dataclasses.replace(context, candidates=lists, lists_are_scratch=True)
-            self.inputs.score(launcher, context, scores, best, window=window)
+            self.inputs.score(
+                launcher, context, scores, best, window=window, width=config.width_class(launcher, scratch.width)
+            )
             launcher.launch(
                 kernels.select_positions,
                 dict(
@@ -84,7 +88,7 @@ class Layer:
                     scores=scores,
                     block_maxima=best,
                     out=out,
-                    k=self.k,
+                    k=Size(self.k),
                     config=chosen,
                     published=published,
                     num_candidates=self.num_candidates,
@@ -92,11 +96,11 @@ class Layer:
                 # Unless this seems to change the scratch, XLA may copy that for the next tile to write.
                 updates=outputs + (reused if window else []),
                 grid=grid * jobs,
-                **select.resources(chosen, max(self.k, self.num_candidates)),
+                **select.resources(chosen, self.num_candidates),
             )
 
         if tiled and rows:
             place = Size(rows), scalars.operand(self.rank), Size(self.rows)
-            launcher.for_each(range(0, out_rows, rows), outputs + reused, lambda first: run(Window(first, *place)))
+            launcher.for_each(out_rows, rows, outputs + reused, lambda first: run(Window(first, *place)))
         else:
             run(None)

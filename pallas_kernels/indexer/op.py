@@ -4,7 +4,7 @@ from typing import Any
 
 from pallas_kernels import checks, reference
 from pallas_kernels.fp4.context import BLOCK
-from pallas_kernels.fp4.inputs import check_candidates
+from pallas_kernels.fp4.inputs import AXES, check_candidates
 from pallas_kernels.gpu.kernel import Buffer, Launcher
 from pallas_kernels.indexer import kernels
 from pallas_kernels.indexer.layer import Layer
@@ -14,7 +14,6 @@ from pallas_kernels.reference.indexer import for_rank
 from pallas_kernels.topk import config, select
 from pallas_kernels.topk.kernels import Windows
 from pallas_kernels.topk.op import check_scores, check_selection, launch_maxima, new_selection
-from pallas_kernels.topk.tiling import Tiling
 
 
 def _check_layer(out: Any, **arguments: Any) -> None:
@@ -57,16 +56,14 @@ def _launch_best(launcher: Launcher, scores: Buffer, lengths: Buffer, num_candid
     if not out.shape[0]:
         return
     windows = Windows(scores, lengths)
-    block_maxima = launch_maxima(
-        launcher, windows, Tiling.of(launcher, rows, rows, width), group=BLOCK, direct=0, skewed=False
-    )
-    chosen = config.choose_whole(launcher.device, rows, block_maxima.shape[1])
+    block_maxima = launch_maxima(launcher, windows, (rows, width), group=BLOCK, direct=0, skewed=False)
+    chosen = config.choose_whole(launcher.device, rows, block_maxima.shape[1], num_candidates)
     launcher.launch(
         kernels.publish_blocks,
         dict(windows=windows, block_maxima=block_maxima, out=out, num_candidates=num_candidates, config=chosen),
         writes=[out],
-        grid=launcher.blocks(out.shape[0]),
-        **select.resources(chosen, num_candidates),
+        grid=out.shape[0],
+        **select.resources(chosen),
     )
 
 
@@ -83,11 +80,18 @@ def _candidates(empty: Empty, /, scores: Any, num_candidates: int, **_: Any) -> 
     return empty((scores.shape[0], num_candidates), "int32")
 
 
-SELECT_DENSE = Op("select_dense", _check_layer, _selection, _launch_layer, for_rank(reference.select_dense))
+SELECT_DENSE = Op("select_dense", _check_layer, _selection, _launch_layer, for_rank(reference.select_dense), axes=AXES)
 SELECT_AND_PUBLISH = Op(
-    "select_and_publish", _check_source, _publication, _launch_source, for_rank(reference.select_and_publish)
+    "select_and_publish", _check_source, _publication, _launch_source, for_rank(reference.select_and_publish), axes=AXES
 )
 SELECT_FROM_CANDIDATES = Op(
-    "select_from_candidates", _check_layer, _selection, _launch_layer, for_rank(reference.select_from_candidates)
+    "select_from_candidates",
+    _check_layer,
+    _selection,
+    _launch_layer,
+    for_rank(reference.select_from_candidates),
+    axes=AXES,
 )
-BEST_CANDIDATES = Op("best_candidates", _check_best, _candidates, _launch_best, reference.best_candidates)
+BEST_CANDIDATES = Op(
+    "best_candidates", _check_best, _candidates, _launch_best, reference.best_candidates, axes={"lengths": 1}
+)

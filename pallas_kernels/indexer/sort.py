@@ -5,19 +5,22 @@ Ties go to the lower position and results ascend, which compact columns give for
 
 from jax.experimental import pallas as pl
 
+from pallas_kernels.checks import MAX_WIDTH
 from pallas_kernels.fp4.context import BLOCK, Context
 from pallas_kernels.fp4.window import Window
 from pallas_kernels.gpu import lanes, scan
-from pallas_kernels.gpu.kernel import Block, bucket
+from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 
 THREADS = 512
 _BATCH = 4
+_USUAL_CAPACITY = 2**19
 
 
 def shared_words(capacity: int) -> dict[str, int]:
-    return {"bitmap": max(bucket(capacity) // (32 * BLOCK), THREADS), "sums": 32}
+    """Two sizes, so two kernels."""
+    return {"bitmap": (_USUAL_CAPACITY if capacity <= _USUAL_CAPACITY else MAX_WIDTH) // (32 * BLOCK), "sums": 32}
 
 
 def sort_candidates(block: Block, *, context: Context, window: Window | None, out: Global) -> None:

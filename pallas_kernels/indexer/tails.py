@@ -4,7 +4,7 @@ from typing import Any
 
 from pallas_kernels import checks, groups, reference
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.kernel import Block, Buffer, Launcher, Size
+from pallas_kernels.gpu.kernel import Block, Buffer, Launcher, Size, elementwise
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.op import Empty, Op
@@ -19,7 +19,8 @@ def copy_tails(
     lanes.await_previous_kernel()
     request = groups.last_at_most(row, requests - 1, tail_starts.integer)
     (first, end), (tail, tail_end) = (
-        [lanes.greatest(x.integer(request + i), 0) for i in (0, 1)] for x in (row_starts, tail_starts)
+        [lanes.greatest(x.integer(request + i, where=request < requests), 0) for i in (0, 1)]
+        for x in (row_starts, tail_starts)
     )
     source = end - (tail_end - row)
     exists = (row < rows) & (tail <= row) & (row < tail_end) & (first <= source) & (source < candidates.shape[0])
@@ -33,7 +34,7 @@ def copy_tails(
 
 
 def _check(candidates: Any, row_starts: Any, tail_starts: Any, rows: Any, out: Any) -> None:
-    held, listed = checks.array("candidates", candidates, ["int32"], "rows", "blocks").shape
+    held, listed = checks.array("candidates", candidates, checks.INDEX, "rows", "blocks").shape
     checks.width("candidates", listed)
     checks.array("tail_starts", tail_starts, checks.INDEX, groups.check_starts("row_starts", row_starts) + 1)
     checks.integer("rows", rows, 0, held)
@@ -42,8 +43,8 @@ def _check(candidates: Any, row_starts: Any, tail_starts: Any, rows: Any, out: A
 
 def _launch(launcher: Launcher, candidates: Buffer, rows: int, out: Buffer, **starts: Buffer) -> None:
     if out.shape[0]:
-        operands = dict(candidates=candidates, rows=Size(rows), out=out, **starts)
-        launcher.launch(copy_tails, operands, writes=[out], grid=launcher.blocks(out.shape[0]), threads=_THREADS)
+        operands = dict(candidates=elementwise(candidates), rows=Size(rows), out=out, **starts)
+        launcher.launch(copy_tails, operands, writes=[out], grid=out.shape[0], threads=_THREADS)
 
 
 def _tails(empty: Empty, /, candidates: Any, rows: int, **_: Any) -> Any:

@@ -5,10 +5,13 @@ from typing import Any
 
 from pallas_kernels import checks
 from pallas_kernels.fp4.context import BLOCK
+from pallas_kernels.gpu.kernel import bucket
 
 DEFAULT_BUDGET = 2**31
+PREFILL_BUDGET = 2**29
+"""Its tiles are large enough to fill the GPU, and a long prompt soon stops asking for more."""
 MOST_ROWS = 4096
-"""In a tile. It is also the grid of every tile's selection, so that no row count needs a kernel of its own."""
+"""In a tile. Every block of a scorer looks at all of a tile's lengths."""
 
 _ROUNDING = 3 * 256
 """Each part of the scratch starts on a multiple of 256 bytes."""
@@ -32,10 +35,10 @@ class Scratch:
         if memory_budget is not None:
             checks.integer("memory_budget", memory_budget, self.bytes(1), 2**62)
 
-    def fitting(self, memory_budget: int | None) -> int:
-        return ((memory_budget or DEFAULT_BUDGET) - _ROUNDING) // (self.bytes(1) - _ROUNDING)
+    def fitting(self, memory_budget: int) -> int:
+        return (memory_budget - _ROUNDING) // (self.bytes(1) - _ROUNDING)
 
-    def tile(self, rows: int, memory_budget: int | None) -> int:
+    def tile(self, rows: int, memory_budget: int) -> int:
         """Tiles of about equal size, in multiples of 8 rows if that many fit."""
         most = min(self.fitting(memory_budget), MOST_ROWS)
         step = 8 if most >= 8 else 1
@@ -45,5 +48,5 @@ class Scratch:
     def reserved(self, rows: int, memory_budget: int | None) -> int:
         """With a budget this does not depend on the capacity, so a growing context reuses one allocation."""
         if memory_budget is None:
-            return self.bytes(min(rows, self.fitting(None)))
+            return bucket(self.bytes(min(rows, self.fitting(DEFAULT_BUDGET))))
         return min(memory_budget, dataclasses.replace(self, capacity=checks.MAX_WIDTH).bytes(rows))

@@ -1,17 +1,20 @@
 """The checks of the KDA ops' arguments."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from pallas_kernels import checks, scalars
 from pallas_kernels.gpu.kernel import Buffer
-from pallas_kernels.kda import pools
+from pallas_kernels.kda import pools, windows
 from pallas_kernels.kda.config import DIM, MAX_TOKENS
 from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState, KdaWeights
 
-_BF16, _F32 = ["bfloat16"], ["float32"]
+ACTIVATIONS = "bfloat16", "float16"
+_F32, _FLOATS = ["float32"], ["float32", *ACTIVATIONS]
 
 
-def _pool(name: str, x: Any, dtypes: list[str], *shape: int | str) -> tuple[int, ...]:
+def _pool(name: str, x: Any, dtypes: Sequence[str], *shape: int | str) -> tuple[int, ...]:
     """Checks an array that may have a leading layer axis, and returns its shape."""
     layered = isinstance(x, Buffer) and x.ndim == len(shape) + 1
     found = checks.array(name, x, dtypes, *["layers"] * layered, *shape).shape
@@ -25,18 +28,25 @@ def _steps(name: str, held: int, tokens: int) -> None:
         raise ValueError(f"{name} must have room for {tokens} tokens, got room for {held}")
 
 
+def _window(conv: Any, heads: int) -> tuple[int, int]:
+    """The last two axes, in the order that an array seems to have them."""
+    axes = windows.TAPS, 3 * heads * DIM
+    return (axes[1], axes[0]) if isinstance(conv, Buffer) and conv.ndim and windows.has_channels_first(conv) else axes
+
+
 def check_state(state: Any, heads: int | str) -> int:
     """Returns the number of heads."""
     checks.record("state", state, KdaState)
-    *lead, count, _, _ = _pool("state.recurrent", state.recurrent, _F32 + _BF16, "slots", heads, DIM, DIM)
-    checks.array("state.conv", state.conv, _BF16, *lead, 3, 3 * count * DIM)
+    *lead, count, _, _ = _pool("state.recurrent", state.recurrent, _FLOATS, "slots", heads, DIM, DIM)
+    checks.array("state.conv", state.conv, checks.FLOATS, *lead, *_window(state.conv, count))
     return count
 
 
-def check_scratch(scratch: Any, state: KdaState, tokens: int) -> None:
+def check_scratch(scratch: Any, state: KdaState, tokens: int, *activations: str) -> None:
     checks.record("scratch", scratch, KdaSnapshots, KdaRing)
     heads = state.recurrent.shape[-3]
-    *lead, rows, steps, _, _ = _pool("scratch.conv", scratch.conv, _BF16, "rows", "steps", 3, 3 * heads * DIM)
+    dtypes, window = [state.conv.dtype.name], _window(scratch.conv, heads)
+    *lead, rows, steps, _, _ = _pool("scratch.conv", scratch.conv, dtypes, "rows", "steps", *window)
     _steps("scratch.conv", steps, tokens)
     if lead and pools.has_layers(state) and lead[0] != state.conv.shape[0]:
         raise ValueError(f"scratch must have the {state.conv.shape[0]} layers of state, got {lead[0]}")
@@ -45,10 +55,10 @@ def check_scratch(scratch: Any, state: KdaState, tokens: int) -> None:
         states = checks.array("scratch.recurrent", scratch.recurrent, dtypes, *lead, rows, "steps", heads, DIM, DIM)
         _steps("scratch.recurrent", states.shape[-4], tokens)
         return
-    ring = checks.array("scratch.k", scratch.k, _BF16, *lead, "ring rows", heads, "L", DIM).shape
-    _pool("scratch.k", scratch.k, _BF16, *ring)
+    ring = checks.array("scratch.k", scratch.k, activations, *lead, "ring rows", heads, "L", DIM).shape
+    _pool("scratch.k", scratch.k, activations, *ring)
     _steps("scratch.k", ring[-2], tokens)
-    checks.array("scratch.v", scratch.v, _BF16, *ring)
+    checks.array("scratch.v", scratch.v, [scratch.k.dtype.name], *ring)
     checks.array("scratch.log_decay", scratch.log_decay, _F32, *ring)
     checks.array("scratch.beta", scratch.beta, _F32, *ring[:-1])
 
@@ -99,22 +109,22 @@ def check_tokens(
     out: Any,
 ) -> list[int]:
     """Checks what verify and decode share. `axes` names the inputs' leading axes, whose sizes are returned."""
-    *lead, channels = checks.array("qkv", qkv, _BF16, *axes, "3 * heads * 128").shape
+    *lead, channels = checks.array("qkv", qkv, ACTIVATIONS, *axes, "3 * heads * 128").shape
     heads, rest = divmod(channels, 3 * DIM)
     if rest or not heads:
         raise ValueError(f"qkv must have 3 * heads * {DIM} channels, got {channels}")
     if not all(0 < tokens <= MAX_TOKENS for tokens in lead[1:]):
         raise ValueError(f"qkv must have from 1 to {MAX_TOKENS} tokens a request, got {lead[1]}")
-    checks.array("gate", gate, _BF16, *lead, heads, DIM)
-    checks.array("beta", beta, _BF16 + _F32, *lead, heads)
-    checks.optional("norm_gate", norm_gate, _BF16, *lead, heads, DIM)
-    checks.output("out", out, "bfloat16", *lead, heads, DIM, exact=True)
+    checks.array("gate", gate, [qkv.dtype.name], *lead, heads, DIM)
+    checks.array("beta", beta, _FLOATS, *lead, heads)
+    checks.optional("norm_gate", norm_gate, [qkv.dtype.name], *lead, heads, DIM)
+    checks.output("out", out, qkv.dtype.name, *lead, heads, DIM, exact=True)
     checks.record("weights", weights, KdaWeights)
-    checks.array("weights.conv", weights.conv, _F32 + _BF16, channels, 4)
-    checks.array("weights.a_log", weights.a_log, _F32 + _BF16, heads)
-    checks.array("weights.dt_bias", weights.dt_bias, _F32 + _BF16, heads * DIM)
-    checks.optional("weights.conv_bias", weights.conv_bias, _F32 + _BF16, channels)
-    checks.optional("weights.norm", weights.norm, _F32 + _BF16, DIM)
+    checks.array("weights.conv", weights.conv, _FLOATS, channels, 4)
+    checks.array("weights.a_log", weights.a_log, _FLOATS, heads)
+    checks.array("weights.dt_bias", weights.dt_bias, _FLOATS, heads * DIM)
+    checks.optional("weights.conv_bias", weights.conv_bias, _FLOATS, channels)
+    checks.optional("weights.norm", weights.norm, _FLOATS, DIM)
     if (norm_gate is None) != (weights.norm is None):
         raise ValueError("norm_gate and weights.norm must be given together, or both be None")
     check_state(state, heads)
@@ -124,6 +134,22 @@ def check_tokens(
     checks.number("norm_eps", norm_eps, 1)
     checks.flag("round_conv", round_conv)
     return lead
+
+
+def check_written(**records: KdaState | KdaScratch) -> None:
+    for owner, record in records.items():
+        for name, x in vars(record).items():
+            checks.distinct(f"{owner}.{name}", _without_sliding(x) if (owner, name) == ("scratch", "conv") else x)
+
+
+def _without_sliding(conv: Buffer) -> Buffer:
+    """Each token's window may be the last one's, moved on by a tap. Where they overlap they get the same values."""
+    taps = -1 if windows.has_channels_first(conv) else -2
+    if conv.strides[-3] != conv.strides[taps]:
+        return conv
+    shape = list(conv.shape)
+    shape[-3], shape[taps] = 1, shape[-3] + windows.TAPS - 1
+    return dataclasses.replace(conv, shape=tuple(shape))
 
 
 def check_inputs(qkv: Buffer, gate: Buffer, norm_gate: Buffer | None, weights: KdaWeights) -> None:
@@ -142,7 +168,10 @@ def check_pools(**records: KdaState | KdaScratch | None) -> None:
     """Likewise."""
     for owner, record in records.items():
         for name, x in vars(record).items() if record else ():
-            if name != "beta":
+            if name not in ("beta", "conv"):
                 checks.aligned(f"{owner}.{name}", x)
             if name == "recurrent" and x.strides[-2] != DIM:
-                raise ValueError(f"{owner}.{name} must have contiguous [V, K] matrices, got strides {x.strides}")
+                raise ValueError(
+                    f"{owner}.{name} must have contiguous [V, K] matrices, got strides {x.strides}; "
+                    f"{checks.LAYOUT_ADVICE}"
+                )

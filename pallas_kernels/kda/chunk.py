@@ -5,7 +5,7 @@ the query back through the tokens, where the sequential form takes 128 rows forw
 
     w = q_t;  for s from t down to 0:  m = beta_s (k_s . w);  out += m v_s;  w = decay_s * (w - m k_s);  out += S w
 
-No step lengthens `w`, and nothing is divided by a decay. The last product is in BF16, with `w`, and a float32 state,
+No step lengthens `w`, and nothing is divided by a decay. The last product is in BF16, with `w`, and any other state,
 each as the sum of two BF16 numbers. No state is formed, so this suits only a ring.
 """
 
@@ -74,8 +74,10 @@ def write_outputs(block: Block, tokens: int, state: Global, live: Value) -> None
     for token in (warp, 15 - warp)[: -(-tokens // 8)]:  # An early token goes with a late one.
         pl.when(token < tokens)(functools.partial(_take_back, block, token))
     lanes.sync_block()  # Every `w` is there.
-    if state.dtype == np.float32:
-        top, bottom = ([*low, *high, *high] for high, low in (_halves(Floats(words)) for words in rows))
+    if state.dtype != jnp.bfloat16:
+        top, bottom = (
+            [*low, *high, *high] for high, low in (_halves(floats.widen(words, state.dtype)) for words in rows)
+        )
     else:
         top, bottom = (words * 2 for words in rows)
     for first in range(0, tokens, 8):

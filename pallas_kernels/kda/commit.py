@@ -16,7 +16,7 @@ from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree
 from pallas_kernels.indices import Indices
-from pallas_kernels.kda import pools, recurrence
+from pallas_kernels.kda import pools, recurrence, windows
 from pallas_kernels.kda.config import DIM, MAX_TOKENS, Config
 from pallas_kernels.kda.pools import Entry, Requests
 from pallas_kernels.records import KdaRing, KdaScratch, KdaState
@@ -43,8 +43,8 @@ def shared_words(scratch: KdaScratch, steps: int) -> dict[str, int]:
 def _copy_window(thread: Value, heads: int, head: Value, source: Global, target: Global, where: Value) -> None:
     """The first 96 threads take four channels each."""
     channel, where = ((thread >> 5) * heads + head) * DIM + 4 * (thread & 31), where & (thread < 96)
-    for row, words in enumerate([source.at(row, channel).load(8, where=where) for row in range(3)]):
-        target.at(row, channel).store(8, words, where=where)
+    for row, words in enumerate([windows.load(source, row, channel, source.dtype, where) for row in range(3)]):
+        windows.store(target, row, channel, words, source.dtype, where)
 
 
 def _copy_state(thread: Value, config: Config, part: Value, source: Global, target: Global) -> None:
@@ -76,9 +76,9 @@ def _replay(
         return [*vectors, ring.beta.at(row, head, token).load(4, where=token <= last.step)]
 
     def stage(token: Value, k: list[Value], v: list[Value], log_decay: list[Value], beta: list[Value]) -> None:
-        staged, key = staged_at(token), Floats.unpack(k)
+        staged, key = staged_at(token), floats.widen(k, ring.k.dtype)
         staged.store(recurrence.K + 4 * lane, *(key * recurrence.reciprocal_norms([key])).words)
-        staged.store(recurrence.V + 4 * lane, *Floats.unpack(v).words)
+        staged.store(recurrence.V + 4 * lane, *floats.widen(v, ring.v.dtype).words)
         staged.store(recurrence.DECAY + 4 * lane, *floats.exp(Floats(log_decay)).words)
         staged.store(recurrence.BETA, *beta, where=lane == 0)
 
@@ -118,9 +118,11 @@ def kda_commit(
     layers: int,
     heads: int,
     steps: int,
+    channels_first: tuple[bool, bool],
     config: Config,
 ) -> None:
     """`steps` is how many tokens the scratch can hold."""
+    state, scratch = windows.by_tap(state, channels_first[0]), windows.by_tap(scratch, channels_first[1])
     unit, part = lanes.divide(block.index, config.parts), block.index & (config.parts - 1)
     request, request_and_layer = lanes.divide(unit, layers * heads), lanes.divide(unit, heads)
     layer, head = request_and_layer - request * layers, unit - request_and_layer * heads
@@ -144,8 +146,8 @@ def kda_commit(
             if not isinstance(spare, KdaRing):
                 matrices = spare.recurrent[row][target.step][head], pool.recurrent[target.slot.index][head]
                 _copy_state(block.thread, config, part, *matrices)
-            windows = spare.conv[row][target.step], pool.conv[target.slot.index]
-            _copy_window(block.thread, heads, head, *windows, part == 0)
+            source, slot = spare.conv[row][target.step], pool.conv[target.slot.index]
+            _copy_window(block.thread, heads, head, source, slot, part == 0)
 
         @pl.when(live)
         def _() -> None:

@@ -36,8 +36,6 @@ def for_step(device: Device, heads: int, tokens: int, kind: Kind, overlaps: bool
     threads = 128 if tokens <= 8 else 256  # A warpgroup has registers to prepare eight tokens.
     if kind == "chunked":  # A block has a whole head, and each warp one tile of it.
         chosen = Config(256, 4, late=True, chunked=True)
-    elif parts_meet and device.widest_cluster == 1:
-        chosen = Config(256, 4, late=kind != "decode")
     elif load <= 1 / 4:
         chosen = Config(threads, 1)
     elif kind == "decode":
@@ -48,6 +46,8 @@ def for_step(device: Device, heads: int, tokens: int, kind: Kind, overlaps: bool
         chosen = Config(threads, 2)
     else:
         chosen = Config(256, 2) if load <= 8 else Config(256, 4, late=True)
+    if parts_meet and chosen.parts > device.widest_cluster:
+        chosen = Config(256, 4, late=kind != "decode")
     return dataclasses.replace(chosen, prefetch=overlaps and load <= 4)
 
 

@@ -53,12 +53,14 @@ def write(
         values = Floats(block.shared.outputs.load(token * DIM + 4 * lane, 4, rank=owner if remote else None))
         if norm:
             mean = floats.fma(floats.sum_lanes(floats.dots([values], [values]), 32), 1 / DIM, norm.eps)
-            gate = Floats.unpack(block.shared.norm.load(4 * config.threads + token * (DIM // 2) + 2 * lane, 2))
+            pairs = block.shared.norm.load(4 * config.threads + token * (DIM // 2) + 2 * lane, 2)
+            gate = floats.widen(pairs, norm.gate.dtype)
             weight = floats.widen(
                 block.shared.norm.load(4 * block.thread, norm.weight.dtype.itemsize), norm.weight.dtype
             )
             values = values * floats.reciprocal_root(mean) * weight * floats.sigmoid(gate)
-        out.at(token, head, 4 * lane).store(8, [lanes.pick(live, x, 0) for x in values.pack()], where=owner == part)
+        words = [lanes.pick(live, x, 0) for x in floats.narrow(values, out.dtype)]
+        out.at(token, head, 4 * lane).store(8, words, where=owner == part)
 
     if remote:
         lanes.sync_cluster()  # No block may exit while another reads its outputs.

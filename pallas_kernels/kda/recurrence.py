@@ -71,8 +71,7 @@ class Share:
     def store(self, pointer: Pointer, rows: Rows, where: Value) -> None:
         for row, values in enumerate(rows):
             for i, offset in enumerate(self._offsets(row)):
-                run = values[4 * i : 4 * i + 4]
-                words = run.words if self.dtype == np.float32 else run.pack()
+                words = floats.narrow(values[4 * i : 4 * i + 4], self.dtype)
                 pointer.store(4 * self.dtype.itemsize, words, offset=offset, where=where)
 
     def _along_k(self, vector: Shared) -> Floats:

@@ -16,7 +16,7 @@ from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.kda import chunk, output, pools, recurrence, tokens
+from pallas_kernels.kda import chunk, output, pools, recurrence, tokens, windows
 from pallas_kernels.kda.config import DIM, Config
 from pallas_kernels.kda.pools import Entry, Requests
 from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState
@@ -42,9 +42,11 @@ def kda_step(
     requests: Requests,
     layer: Any,
     out: Global,
+    channels_first: tuple[bool, bool],
     config: Config,
 ) -> None:
     """Without `scratch` the arrays have no token axis, and the state is updated in place."""
+    state, scratch = windows.by_tap(state, channels_first[0]), windows.by_tap(scratch, channels_first[1])
     if scratch is None:
         qkv, gate, beta, out = (x.with_axis(1) for x in (inputs.qkv, inputs.gate, inputs.beta, out))
         inputs = dataclasses.replace(inputs, qkv=qkv, gate=gate, beta=beta)

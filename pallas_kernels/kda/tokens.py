@@ -17,7 +17,7 @@ from pallas_kernels.gpu.kernel import Block
 from pallas_kernels.gpu.memory import Global, Pointer
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
-from pallas_kernels.kda import recurrence
+from pallas_kernels.kda import recurrence, windows
 from pallas_kernels.kda.config import DIM, Config
 from pallas_kernels.kda.pools import Entry
 from pallas_kernels.records import KdaRing, KdaWeights
@@ -47,7 +47,7 @@ def _either(condition: Value, a: Pointer, b: Pointer) -> Pointer:
 
 @dataclasses.dataclass(frozen=True)
 class _Fetched:
-    """A few float32 or BF16 elements. Widening waits for them, so it is left until they are needed."""
+    """A few elements. Widening waits for them, so it is left until they are needed."""
 
     words: list[Value]
     dtype: np.dtype
@@ -70,6 +70,7 @@ class Preparer:
         self.role, self.convolves = warp & 3, warp & 3 != _GATES
         self.count = -(-inputs.tokens // (config.threads // 128))
         self.first = (warp >> 2) * self.count if config.threads > 128 else 0
+        self.dtype = inputs.qkv.dtype
         self.gate_channel = head * DIM + 4 * self.lane
         self.channel = self.role * (inputs.heads * DIM) + self.gate_channel
 
@@ -114,9 +115,8 @@ class Preparer:
     def fetch_history(self, history: Global, where: Value) -> None:
         """Starts the loads of the inputs from before the first token."""
         where &= self.convolves & (self.first < self.inputs.tokens)
-        self.history = [
-            history.at(self.first + i, self.channel).load(8, where=where & (self.first + i < 3)) for i in range(3)
-        ]
+        taps = [self.first + i for i in range(3)]
+        self.history = [windows.load(history, tap, self.channel, self.dtype, where & (tap < 3)) for tap in taps]
 
     def _inputs(self) -> list[list[Value]]:
         """From three tokens before this warp's first to its last."""
@@ -136,7 +136,7 @@ class Preparer:
         for i in range(self.count):
             target, mine = window(self.first + i), self._records(self.first + i, where & self.convolves)
             for row in range(3):
-                target.at(row, self.channel).store(8, raw[i + 1 + row], where=mine)
+                windows.store(target, row, self.channel, raw[i + 1 + row], self.dtype, mine)
 
     def stage(self, ring: KdaRing | None, row: Entry) -> None:
         """Fills the block's staged tokens, and the ring's `row` if there is one. A block barrier must follow."""
@@ -145,7 +145,7 @@ class Preparer:
             return pool.at(row.index, self.head, token, *index)
 
         def convolve() -> None:
-            raw = list(map(Floats.unpack, self._inputs()))
+            raw = [floats.widen(words, self.dtype) for words in self._inputs()]
             taps = [Floats(list(tap)) for tap in zip(*(channel.widen().words for channel in self.taps), strict=True)]
             bias, results = self.conv_bias.widen(), []
             for i in range(self.count):
@@ -153,12 +153,12 @@ class Preparer:
                 for tap, x in zip(taps, raw[i:], strict=False):
                     total = floats.fma(tap, x, total)
                 result = total * floats.sigmoid(total)
-                pairs, token = result.pack(), self.first + i
+                pairs, token = floats.narrow(result, self.dtype), self.first + i
                 if ring:
                     for role, pool in ((_K, ring.k), (_V, ring.v)):
                         mine = self._records(token, row.exists & (self.role == role))
                         record(pool, token, 4 * self.lane).store(8, pairs, where=mine)
-                results.append(Floats.unpack(pairs) if self.inputs.round_conv else result)
+                results.append(floats.widen(pairs, self.dtype) if self.inputs.round_conv else result)
             scale = floats.pick(self.role == _Q, Floats.full(1, DIM**-0.5), Floats.full(1, 1))
             factors = floats.pick(
                 self.role == _V, Floats.full(self.count, 1), recurrence.reciprocal_norms(results) * scale
@@ -169,7 +169,7 @@ class Preparer:
         def gates() -> None:
             rate, bias, bound = floats.exp(self.a_log.widen()), self.dt_bias.widen(), self.inputs.lower_bound
             for i in range(self.count):
-                z, token = Floats.unpack(self.raw[3 + i]) + bias, self.first + i
+                z, token = floats.widen(self.raw[3 + i], self.dtype) + bias, self.first + i
                 log_decay = floats.softplus(z) * (rate * -1.0) if bound is None else floats.sigmoid(z * rate) * bound
                 if ring:
                     mine = self._records(token, row.exists)

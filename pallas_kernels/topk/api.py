@@ -28,7 +28,7 @@ def top_k(
         lengths: `[rows]`; how many scores each row ranks, cut to what it holds. Negative means 0.
         starts: `[rows]`; the column at which each row's scores begin, cut to `[0, width]`. Indices count from it.
         return_values: Also return the chosen scores, padded with -inf. They are differentiable.
-        offsets: `[rows]`; added to each of the row's indices.
+        offsets: `[rows]`; added to each of the row's indices. A sum that does not fit an int32 becomes -1.
         table: Also map the indices (before `offsets`) to slots. Lengths are cut to the table's capacity, and a
             negative entry gives slot -1.
 

@@ -49,7 +49,7 @@ def _lowest_bits(mask: Value, count: Value) -> Value:
     return lax.cond(partly, search, lambda: lanes.pick(count > 0, mask, 0))
 
 
-def collect(team: Team, keys: Keys, memory: Shared, cut: Cut, k: int, winners: Shared) -> Winners:
+def collect(team: Team, keys: Keys, memory: Shared, cut: Cut, k: Value, winners: Shared) -> Winners:
     """Writes each winner's index within the block's keys to `winners`, and ends with a block barrier."""
     room = lanes.greatest(cut.need - cut.ties_before, 0)
 

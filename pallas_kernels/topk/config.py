@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from pallas_kernels.checks import MAX_WIDTH
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import bucket
 
@@ -23,17 +22,23 @@ class Config:
     """Blocks that share a long row."""
     longest: int
     """An upper bound on a row's length, skew included."""
+    most_k: int
     group: int = 0
     """Positions per group maximum; 0 if there are none."""
-    direct: int = 0
-    """Rows up to this length are ranked without their maxima."""
     fused: bool = False
     """The team works the maxima out for itself."""
+    usual_k: int = 0
+    """What the writing of results is unrolled for, if that is less than `most_k`."""
 
     @property
     def resident(self) -> int:
         """Keys in one block's registers. Up to this many, the first block of a cluster works alone."""
         return self.threads * self.octets * 8
+
+    @property
+    def direct(self) -> int:
+        """Rows up to this length are ranked without their maxima."""
+        return self.resident * self.cluster
 
 
 def _rows_per_multiprocessor(device: Device, rows: int) -> float:
@@ -73,7 +78,7 @@ def _fused_team(device: Device, rows: int, keys: int) -> tuple[int, int, int]:
 def choose(device: Device, rows: int, longest: int, k: int, *, given_group: int = 0) -> Config:
     """`given_group` is the size of the groups whose maxima the previous kernel can supply, if any."""
     longest, cached = bucket(longest), bool(given_group)
-    whole = Config(*_team(device, rows, longest, cached), longest)
+    whole = Config(*_team(device, rows, longest, cached), longest, k)
     # A second selection costs less than a second chunk; reducing the row first costs about as much.
     if longest <= whole.resident * (whole.cluster if given_group or whole.cluster > 1 else 2):
         return whole
@@ -86,16 +91,9 @@ def choose(device: Device, rows: int, longest: int, k: int, *, given_group: int 
     # One block cannot stream a very long part fast enough; a kernel of its own spreads that over the whole GPU.
     fused = not given_group and longest <= min(team[2] * 2**18, 2**20) and team[2] <= device.widest_cluster
     fused = fused and device.resident_blocks(longest // (group * team[2]) + _OTHER_WORDS) > 0
-    config = Config(*(team if fused else _team(device, rows, keys, cached)), longest, group, fused=fused)
-    return dataclasses.replace(config, direct=max(config.resident * config.cluster, group * k))
+    return Config(*(team if fused else _team(device, rows, keys, cached)), longest, k, group, fused)
 
 
-def for_many_rows(k: int, given_group: int) -> Config:
-    """One kernel for every width and row count, when the rows alone fill the GPU."""
-    config = Config(128, 4, 1, MAX_WIDTH, given_group)
-    return dataclasses.replace(config, direct=max(config.resident, given_group * k))
-
-
-def choose_whole(device: Device, rows: int, longest: int) -> Config:
+def choose_whole(device: Device, rows: int, longest: int, k: int) -> Config:
     """For rows that are ranked without maxima however long they are."""
-    return Config(*_team(device, rows, bucket(longest), cached=True), bucket(longest))
+    return Config(*_team(device, rows, bucket(longest), cached=True), bucket(longest), k)

@@ -141,7 +141,7 @@ def _locate(team: Team, histogram: Shared, need: Value) -> list[Value]:
     return [group * 32 + index, above, lanes.shuffle(fine, index), *before]
 
 
-def find(team: Team, keys: Keys, memory: Shared, key_format: KeyFormat, k: int, floor: Value, all_win: Value) -> Cut:
+def find(team: Team, keys: Keys, memory: Shared, key_format: KeyFormat, k: Value, floor: Value, all_win: Value) -> Cut:
     """The cut of the best `k` keys that are at least `floor`. `all_win` says that there are at most `k` positions."""
     top, forced, grain = _bounds(team, keys, memory, key_format)
     if key_format.ceiling is not None:  # If all of them win, they may as well be just above the rest.

@@ -1,6 +1,5 @@
 """The kernels of `top_k`: one selection by a block or a cluster per row, after group maxima for the longest rows."""
 
-import functools
 from typing import Any
 
 from jax.experimental import pallas as pl
@@ -15,7 +14,6 @@ from pallas_kernels.records import Table
 from pallas_kernels.topk import maxima, select
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.keys import Row
-from pallas_kernels.topk.tiling import Tile, for_row
 
 
 @pytree
@@ -50,10 +48,10 @@ class Windows:
 
 
 def group_maxima(
-    block: Block, *, windows: Windows, out: Global, group: int, direct: int, skewed: bool, parts: int, tile: Tile
+    block: Block, *, windows: Windows, out: Global, group: int, direct: int, skewed: bool, parts: int
 ) -> None:
     """Of the rows that are longer than `direct`. Groups count from the row's start, or if `skewed` from `Row.base`."""
-    index = lanes.divide(block.index, parts) + (tile[0] if tile else 0)
+    index = lanes.divide(block.index, parts)
     windows.prefetch(index)
     lanes.await_previous_kernel()
     scores = windows.row(index) if skewed else Row.unskewed(windows.scores, index, windows.span(index)[1])
@@ -62,22 +60,18 @@ def group_maxima(
     )
 
 
-def top_k(block: Block, *, tile: Tile, **operands: Any) -> None:
-    for_row(tile, block.index, functools.partial(_select_row, block, **operands))
-
-
-def _select_row(
+def top_k(
     block: Block,
-    index: Value,
     *,
     windows: Windows,
     best: Global | None,
     offsets: Global | None,
     outputs: tuple[Global | None, Global | None, Global | None],
-    k: int,
+    k: Value,
     config: Config,
 ) -> None:
     """The outputs are indices, slots and values."""
+    index = block.index
     windows.prefetch(index)
     select.prepare(block, config)
     lanes.await_previous_kernel()
@@ -93,7 +87,9 @@ def _select_row(
             values = [scores.base.advance(x + scores.skew, size).load(size, where=where)[0] for x, where in pairs]
         if line and outputs[1] is not None:
             slots = line.slots(picks, exist)
-        return [[x + offset for x in picks], slots, values]
+        if offsets is not None:  # An int64 beyond either end was saturated.
+            picks = [lanes.pick((offset > lanes.INT_MIN) & (offset < lanes.INT_MAX - x), x + offset, -1) for x in picks]
+        return [picks, slots, values]
 
     groups = None if best is None else maxima.row(best, index, scores, config.group)
-    select.select(block, config, k, scores, groups, lambda picks: select.write(picks, k, index, outputs, words))
+    select.select(block, config, k, scores, groups, lambda picks: select.write(picks, index, outputs, words))

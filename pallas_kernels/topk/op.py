@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from pallas_kernels import checks, reference, tables
-from pallas_kernels.gpu.kernel import Buffer, Launcher, elementwise
+from pallas_kernels import axes, checks, reference, tables
+from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
 from pallas_kernels.op import Empty, Op
 from pallas_kernels.records import Selection, Table
-from pallas_kernels.topk import config, kernels, maxima, select
-from pallas_kernels.topk.tiling import Tiling
+from pallas_kernels.topk import config, kernels, maxima, select, tiling
 
 SCORE_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -36,14 +35,14 @@ def output_rows(*outputs: Buffer | None) -> int:
     return max(x.shape[0] for x in outputs if x is not None)
 
 
-def launch_maxima(launcher: Launcher, windows: kernels.Windows, tiling: Tiling, **options: Any) -> Buffer:
-    """`options` are those of `kernels.group_maxima`."""
+def launch_maxima(launcher: Launcher, windows: kernels.Windows, shape: tuple[int, int], **options: Any) -> Buffer:
+    """`shape` is from `tiling.shape`, and `options` are those of `kernels.group_maxima`."""
     rows = windows.scores.shape[0]
-    out = maxima.allocate(launcher, rows, tiling.longest, options["group"], windows.scores.dtype)
-    parts = maxima.parts(launcher.device, tiling.rows, tiling.longest)
-    for tile in tiling.tiles:
-        operands = dict(windows=windows, out=out, parts=parts, tile=tile, **options)
-        launcher.launch(kernels.group_maxima, operands, writes=[out], grid=tiling.grid * parts, threads=maxima.THREADS)
+    out = maxima.allocate(launcher, rows, shape[1], options["group"], windows.scores.dtype)
+    parts = maxima.parts(launcher.device, *shape)
+    operands = dict(windows=windows, out=out, parts=parts, **options)
+    grid = launcher.blocks(rows) * parts
+    launcher.launch(kernels.group_maxima, operands, writes=[out], grid=grid, threads=maxima.THREADS)
     return out
 
 
@@ -85,16 +84,13 @@ def _launch(
         return
 
     longest = min(width, tables.capacity(table) if table else width) + (0 if scores.aligned and starts is None else 7)
-    tiling = Tiling.of(launcher, rows, output_rows(*outputs), longest, coarse=launcher.is_coarse)
-    chosen, best = config.choose(launcher.device, tiling.rows, tiling.longest, k), None
-    windows = kernels.Windows(scores, elementwise(lengths), elementwise(starts), table and tables.operand(table))
+    shape = tiling.shape(launcher, rows, longest, coarse=launcher.is_coarse)
+    chosen, best = config.choose(launcher.device, *shape, tiling.most_k(launcher, k)), None
+    windows = kernels.Windows(scores, lengths, starts, table and tables.operand(table))
     if chosen.group and not chosen.fused:
-        best = launch_maxima(launcher, windows, tiling, group=chosen.group, direct=chosen.direct, skewed=True)
-    operands = dict(windows=windows, best=best, offsets=elementwise(offsets), outputs=outputs, k=k, config=chosen)
-    for tile in tiling.tiles:
-        launcher.launch(
-            kernels.top_k, operands | dict(tile=tile), writes=outputs, grid=tiling.grid, **select.resources(chosen, k)
-        )
+        best = launch_maxima(launcher, windows, shape, group=chosen.group, direct=chosen.direct, skewed=True)
+    operands = dict(windows=windows, best=best, offsets=offsets, outputs=outputs, k=Size(k), config=chosen)
+    launcher.launch(kernels.top_k, operands, writes=outputs, grid=output_rows(*outputs), **select.resources(chosen))
 
 
 def _results(empty: Empty, /, scores: Any, k: int, return_values: bool, table: Table | None, **_: Any) -> Any:
@@ -104,4 +100,5 @@ def _results(empty: Empty, /, scores: Any, k: int, return_values: bool, table: T
     return (values, picks) if return_values else picks
 
 
-TOP_K = Op("top_k", _check, _results, _launch, reference.top_k)
+_AXES = axes.vectors("lengths", "starts", "offsets") | tables.AXES
+TOP_K = Op("top_k", _check, _results, _launch, reference.top_k, axes=_AXES)

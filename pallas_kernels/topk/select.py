@@ -38,15 +38,15 @@ class Picks:
     """The position of the block's i-th winner."""
 
 
-def resources(config: Config, k: int) -> dict[str, Any]:
-    """What the launch of a kernel that calls `select` must ask for."""
-    stages = 2 if config.group else 1
+def resources(config: Config, most_k: int = 0) -> dict[str, Any]:
+    """What the launch of a kernel that calls `select` must ask for. `most_k` is for a second selection's."""
+    stages, k = 2 if config.group else 1, config.most_k
     words = {"stages": stages * _STAGE}
     if config.fused:
         words["maxima"] = config.longest // (config.group * config.cluster)
     if config.group and config.cluster > 1:
         words["dealt"] = -(-k // config.cluster) + 1
-    words |= {"winners": k} | ({"groups": k} if config.group else {})
+    words |= {"winners": max(k, most_k)} | ({"groups": k} if config.group else {})
     return dict(threads=config.threads, cluster=config.cluster, shared=words)
 
 
@@ -58,13 +58,13 @@ def prepare(block: Block, config: Config) -> None:
 
 
 def select(
-    block: Block, config: Config, k: int, scores: Row, maxima: Row | None, finish: Callable[[Picks], None]
+    block: Block, config: Config, k: Value, scores: Row, maxima: Row | None, finish: Callable[[Picks], None]
 ) -> None:
     """Calls `finish` in each block that took part. `maxima`, unless fused, counts groups from the scores' base."""
     key_format = cut.KeyFormat.of(scores.dtype.name, scores.ceiling)
-    grouped = bool(config.group) and scores.end > config.direct
+    grouped = bool(config.group) and scores.end > lanes.greatest(config.direct, config.group * k)
     length = lanes.pick(grouped, lanes.divide_up(scores.end, config.group or 1), scores.end)
-    alone, stretch = max(config.resident, k + 8), -(-k // config.cluster)
+    alone, most_k, stretch = config.resident, config.most_k, -(-config.most_k // config.cluster)
     spread = config.cluster > 1 and (scores.end if config.fused else length) > alone
     team = Team(block, config, spread, lanes.warp_index(block.thread))
 
@@ -73,7 +73,8 @@ def select(
 
     def rank(keys: Keys, stage: int, floor: Value, all_win: Value, into: Shared) -> tuple[Value, collect.Winners]:
         memory = block.shared.stages + stage * _STAGE
-        found = cut.find(team, keys, memory, key_format, k, floor, all_win if k else True)
+        all_win = all_win if team.spread is False else all_win & ~team.spread  # Blocks learn their places by counting.
+        found = cut.find(team, keys, memory, key_format, k, floor, all_win if most_k else True)
         return found.low, collect.collect(team, keys, memory + cut.WORDS, found, k, into)
 
     def run() -> None:
@@ -89,11 +90,13 @@ def select(
                 keys = Keys(team, load, count, most(config.longest // config.group))
                 low, groups = rank(keys, 1, LOWEST, length <= k, block.shared.groups)
                 step = 8 * lanes.divide_up(lanes.divide_up(length, 8), config.cluster)
-                deal = lambda: team.deal(block.shared.groups, *groups[1:], k, step, block.shared.dealt)  # noqa: E731
+                deal = lambda: team.deal(block.shared.groups, *groups[1:], most_k, step, block.shared.dealt)  # noqa: E731
                 return low, team.either(deal, lambda: groups.count) * per_group
 
             floor, count = lax.cond(grouped, best_groups, lambda: (lanes.i32(LOWEST), count))
-            bound = max(most(config.direct), (stretch if config.fused else k) * per_group)
+            bound = max(
+                most(max(config.direct, config.group * most_k)), (stretch if config.fused else most_k) * per_group
+            )
 
         def octet_of(index: Value) -> Value:
             if not config.group:
@@ -101,7 +104,7 @@ def select(
             nth, listed = lanes.divide(index, per_group), block.shared.groups
             if config.cluster > 1:
                 listed = Shared(lanes.pick(team.spread, block.shared.dealt.address, listed.address))
-            (group,) = listed.load(lanes.least(nth, lanes.pick(team.spread, stretch, k) - 1))
+            (group,) = listed.load(lanes.least(nth, lanes.pick(team.spread, stretch, most_k) - 1))
             return lanes.pick(grouped, (group - nth) * per_group + index, first + index)
 
         def position(i: Value) -> Value:
@@ -118,11 +121,11 @@ def select(
         pl.when(team.spread | (block.rank == 0))(run)
 
 
-def write(picks: Picks, k: int, row: Value, outputs: Sequence[Global | None], words: Mapper, last: Value = -1) -> None:
+def write(picks: Picks, row: Value, outputs: Sequence[Global | None], words: Mapper, last: Value = -1) -> None:
     """Fills `row` of each output that has one: the picks, then `last` if it is not negative, then -1 or -inf."""
-    block, threads = picks.team.block, picks.team.config.threads
+    block, config, threads = picks.team.block, picks.team.config, picks.team.config.threads
     count, before, total = picks.winners
-    batch = min(-(-max(k, 1) // threads), 4)  # The table reads of a batch overlap.
+    batch = min(-(-max(config.usual_k or config.most_k, 1) // threads), 4)  # The table reads of a batch overlap.
 
     def store(output: Global, column: Value, word: Value, where: Value) -> None:
         output.at(row, column).store(output.dtype.itemsize, [word], where=where & (row < output.shape[0]))

@@ -51,7 +51,7 @@ def _(k: int, return_values: bool, implementation: Implementation, primals: Any,
     if arrays["offsets"] is not None:
         picks = _differentiable(k, False, implementation, arrays | {"offsets": None})
     columns = picks if arrays["table"] is None else picks.positions
-    starts = 0 if arrays["starts"] is None else jnp.clip(arrays["starts"], 0, arrays["scores"].shape[1])[:, None]
+    starts = 0 if arrays["starts"] is None else jnp.clip(arrays["starts"], 0, arrays["scores"].shape[1]).reshape(-1, 1)
     return result, (jnp.where(columns >= 0, jnp.take_along_axis(tangent["scores"], columns + starts, 1), 0), constant)
 
 
