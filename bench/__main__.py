@@ -9,7 +9,7 @@ import re
 from rich.console import Console
 from rich.progress import Progress
 
-from bench import cases, chart, peers, ranks, report, runner, startup
+from bench import cases, chart, peers, ranks, report, runner, serving, startup
 
 
 def _arguments() -> argparse.Namespace:
@@ -22,6 +22,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--redraw", metavar="JSON", type=pathlib.Path, help="report on saved results; needs no GPU")
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), help="time the split block indexer on so many GPUs")
     parser.add_argument("--startup", action="store_true", help="time a first step with an empty and a full cache")
+    parser.add_argument("--serving", action="store_true", help="what changing shapes cost an eager caller")
     return parser.parse_args()
 
 
@@ -40,6 +41,9 @@ def main() -> None:
     arguments, console = _arguments(), Console()
     if arguments.startup:
         startup.run()
+        return
+    if arguments.serving:
+        serving.run()
         return
     if arguments.ranks:
         ranks.run(arguments.ranks)

@@ -47,6 +47,32 @@ def _keep_tails(requests: int) -> Case:
     return _against_xla(bridge.keep_tails, 8 * 128 * requests * inputs.CANDIDATES, make, rows=128 * requests)
 
 
+def _repeated_slots(count: int) -> Case:
+    """Half the keys go to one slot, as padding does."""
+    make, tasks = writer.store(1, count)
+
+    def padded() -> Any:
+        (x := make()).slots[::2] = 1
+        return x
+
+    return padded, tasks
+
+
+def _short_requests(requests: int) -> Case:
+    """Two rows each, over one page."""
+
+    def make() -> Any:
+        return inputs.layer(32, [64] * requests, 2, capacity=64), 2 * torch.arange(requests + 1, device="cuda")
+
+    def check(x: Any, _: str, got: torch.Tensor) -> bool:
+        return torch.equal(got, bridge.select_dense(*x[0].arguments(), k=32).slots)
+
+    def ours(x: Any) -> torch.Tensor:
+        return bridge.select_dense(*x[0].arguments(), k=32, row_starts=x[1]).slots
+
+    return make, {"": Task(requests * (64 * 68 + 2 * (32 * 258 + 4 * 32)), {"ours": ours}, check)}
+
+
 def _fp4(task: str) -> Callable[[int, int], Case]:
     def case(rows: int, context: int) -> Case:
         make, tasks = indexer.fp4(32, 8 * rows, 8 * rows, _CONTEXT * context, capacity=_CONTEXT * context)
@@ -70,6 +96,8 @@ WITHOUT: dict[str, Callable[[int], Case]] = {
     "keep_tails": lambda rows: _keep_tails(4 * rows),
     "quantize_fp4": lambda rows: _quantize(65536 * rows),
     "store_fp4_keys": lambda rows: writer.store(1, 8192 * rows),
+    "store_fp4_keys, repeats": lambda rows: _repeated_slots(8192 * rows),
+    "select_dense, short requests": lambda rows: _short_requests(2048 * rows),
     "prepare_fp4_queries": lambda rows: writer.queries(4096 * rows),
     "kda_verify": lambda rows: kda.snapshots("bfloat16", 4, 32 * rows),
     "kda_commit": lambda rows: kda.commit("ring", "bfloat16", 32 * rows),

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import torch
 
-from pallas_kernels.bridge import arguments
+from pallas_kernels.bridge import arguments, runtime
 from pallas_kernels.op import Op, returned
 from pallas_kernels.records import Selection
 
@@ -85,6 +85,23 @@ def _arrange(op: Op, given: dict[str, Any], tensors: list[Any]) -> Any:
     return op.results(lambda shape, dtype: remaining.pop(), **given)
 
 
+def _refuse_mixed_views(name: str, pools: list[torch.Tensor]) -> None:
+    """Torch cannot compile a graph that writes to interleaved inputs of two dtypes, and would not say what to do."""
+
+    def extent(x: torch.Tensor) -> tuple[Any, Any]:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.storage_offset() * x.itemsize, (x.storage_offset() + last + 1) * x.itemsize
+
+    inputs = runtime.graph_inputs() if pools else []
+    for pool in (x for x in inputs if any(x is pool for pool in pools)):
+        for other in (x for x in inputs if x.dtype != pool.dtype and x.untyped_storage() is pool.untyped_storage()):
+            if extent(pool)[0] < extent(other)[1] and extent(other)[0] < extent(pool)[1]:
+                raise ValueError(
+                    f"{name} holds views of one allocation as {pool.dtype} and {other.dtype}, which torch.compile "
+                    "cannot update; replace each with torch.from_dlpack(view) beforehand, which copies nothing"
+                )
+
+
 @dataclasses.dataclass(frozen=True)
 class CustomOp:
     op: Op
@@ -129,6 +146,7 @@ class CustomOp:
 
     def fake(self, into: bool, *flat: Any) -> Any:
         given, out = self._rebuild(into, flat)
+        _refuse_mixed_views(self.op.updates, jax.tree.leaves(given.get(self.op.updates)))
         like, made = next(x for x in flat if isinstance(x, torch.Tensor)), []
 
         def empty(shape: tuple[int, ...], dtype: Any) -> None:

@@ -63,9 +63,15 @@ class Sizes(NamedTuple):
     """The shape and strides of each new tensor."""
     offsets: tuple[int, ...]
     """Of the other new buffers, which are parts of one tensor that is freed on return."""
-    scratch_bytes: int
+    needed_bytes: int
+    reserved_bytes: int
     spans: tuple[int, ...]
     """By handle."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Torch keeps each size that it is asked for, so a growing context must ask for few."""
+        return max(self.needed_bytes, self.reserved_bytes) if self.reserved_bytes else bucket(self.needed_bytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,11 +92,11 @@ class Recording:
             -(-max(x.span, 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for x in recorder.allocated[len(results) :]
         ]
         *offsets, total = itertools.accumulate(parts, initial=0)
-        # Torch keeps each size that it is asked for, so a growing context must ask for few.
-        scratch_bytes = max(total, recorder.reserved) if recorder.reserved else total and bucket(total)
         launches = tuple((step.grid, tuple(step.sizes)) for step in recorder.steps)
         spans = tuple(x.span for x in self.call.buffers + recorder.allocated)
-        return Sizes(launches, tuple((x.shape, x.strides) for x in results), tuple(offsets), scratch_bytes, spans)
+        return Sizes(
+            launches, tuple((x.shape, x.strides) for x in results), tuple(offsets), total, recorder.reserved, spans
+        )
 
 
 def _assembler(results: Any) -> Callable[[list[Any]], Any]:
@@ -155,7 +161,7 @@ class Plan:
 
     def _allocate(self, empty: Callable[..., Any], sizes: Sizes, tensors: list[Any], addresses: list[int]) -> Any:
         """Returns the scratch, for the caller to hold until it has launched."""
-        scratch = empty((sizes.scratch_bytes,), (1,), torch.uint8) if sizes.scratch_bytes else None
+        scratch = empty((sizes.scratch_bytes,), (1,), torch.uint8) if sizes.needed_bytes else None
         for (shape, strides), dtype in zip(sizes.results, self.dtypes):  # noqa: B905 - a keyword would double its cost
             tensors.append(tensor := empty(shape, strides, dtype))
             addresses.append(tensor.data_ptr())

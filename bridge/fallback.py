@@ -28,7 +28,15 @@ def deliver(out: Any, results: Any) -> Any:
 
 def _write_back(updated: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     runtime.note_written([updated])
-    return updated if result.data_ptr() == updated.data_ptr() else updated.copy_(result)
+    if result.data_ptr() == updated.data_ptr():
+        return updated
+    steps = [stride if size > 1 else None for size, stride in zip(updated.shape, updated.stride(), strict=True)]
+    sliding = next((axis for axis, step in enumerate(steps) if step and step in steps[axis + 1 :]), None)
+    if sliding is None:
+        return updated.copy_(result)
+    for i in reversed(range(updated.shape[sliding])):  # Of windows that overlap, the later ones may be stale.
+        updated.select(sliding, i).copy_(result.select(sliding, i))
+    return updated
 
 
 def call(op: Op, for_kernels: bool, /, implementation: Implementation, copy: bool, **given: Any) -> Any:

@@ -16,7 +16,7 @@ from pallas_kernels.bridge.arguments import Layout
 from pallas_kernels.bridge.direct import Plan, Recording, Sizes
 from pallas_kernels.bridge.symbols import Trace
 
-MOST_SITES, MOST_PLANS = 1024, 64
+MOST_SITES, MOST_PLANS = 1024, 256
 """The oldest site makes way for a new one, and at a site the plan that has been idle longest."""
 _GROWING = "table.pages", "table.slots"
 """Their widths are variables from the first call on."""

@@ -62,3 +62,9 @@ def bind_context(index: int) -> None:
 def matcher(tensors: Sequence[torch.Tensor], shapes: Sequence[Any], strides: Sequence[Any]) -> Callable[..., bool]:
     """One call that says whether tensors are of the kinds of these, with these lists of sizes. None stands for any."""
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
+
+
+def graph_inputs() -> list[torch.Tensor]:
+    """The fake tensors that stand for the inputs of the graph which `torch.compile` is tracing, if any."""
+    shapes = getattr(torch._guards.detect_fake_mode(), "shape_env", None)
+    return [x.fake for x in getattr(shapes, "tracked_fakes", None) or () if isinstance(x.fake, torch.Tensor)]

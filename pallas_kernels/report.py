@@ -1,11 +1,13 @@
 """What `python -m pallas_kernels` says about this machine."""
 
 import importlib.metadata
+import platform
 
 import jax
 
 from pallas_kernels import dispatch, source
 from pallas_kernels.gpu import cache, plugin
+from pallas_kernels.gpu.devices import cuda_release
 from pallas_kernels.op import OPS, choose
 
 
@@ -16,21 +18,33 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def lines() -> list[str]:
+def machine() -> list[str]:
     target, obstacle = dispatch.find_target()
-    device, reason = jax.devices()[0].device_kind, obstacle
-    if target:
-        gpu = target.device
-        device = (
-            f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors, {gpu.shared_bytes // 1024} KiB"
+    lines = [f"Device:   {jax.devices()[0].device_kind}"]
+    if gpu := target and target.device:
+        sizes = (
+            f"{gpu.multiprocessors} multiprocessors, {gpu.shared_bytes // 1024} KiB, clusters of {gpu.widest_cluster}"
         )
-        reason = obstacle or f"{gpu.architecture} is {'measured' if gpu.capability == (9, 0) else 'only compiled'}"
+        driver = f"for CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10}" if gpu.driver else "unknown"
+        assembler = f"of CUDA {cuda_release(gpu.assembler)}" if gpu.assembler else "not found"
+        lines = [f"Device:   {gpu.name}, {gpu.architecture}, {sizes}", f"CUDA:     driver {driver}, ptxas {assembler}"]
     direct = obstacle or plugin.obstacle()
+    versions = [f"{x} {_version(x)}" for x in ("pallas-kernels", "jax", "jaxlib", "torch")]
     return [
-        f"Device:   {device}",
-        f"Versions: {', '.join(f'{x} {_version(x)}' for x in ('pallas-kernels', 'jax', 'jaxlib', 'torch'))}",
+        *lines,
+        f"Versions: {', '.join(versions)}, Python {platform.python_version()} on {platform.machine()}",
         f"Source:   {source.digest()}",
         f"Torch:    {f'through DLPack, as {direct}' if direct else 'direct launch'}",
+    ]
+
+
+def lines() -> list[str]:
+    target, obstacle = dispatch.find_target()
+    reason = obstacle
+    if target and not obstacle:
+        reason = f"{target.device.architecture} is {'measured' if target.device.is_measured else 'only compiled'}"
+    return [
+        *machine(),
         f"Cache:    {cache.folder() or 'off'}",
         "",
         *(

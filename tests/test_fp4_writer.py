@@ -137,7 +137,7 @@ def test_a_graph_stores_new_keys_past_32_bits_and_jax_stores_in_place():
         (dict(rope=ints(1)), "rope must be a Rope"),
         (dict(rope=few_bit_rope(0, 3)), r"rope.positions must be int32 or int64 \[2\]"),
         (dict(rope=pk.Rope(np.zeros((4, 32), np.float32), ints(0, 1))), r"rope.table must be .* \[positions, 64\]"),
-        (dict(rope=few_bit_rope(0, 2), keys=vectors(0, 2, dtype=np.float32)), "keys must be bfloat16 "),
+        (dict(rope=few_bit_rope(0, 2), keys=vectors(0, 2).astype(np.int32)), "keys must be bfloat16 "),
         (dict(norm=pk.RmsNorm(vectors(0)[:64])), r"norm.weight must be .* \[128\]"),
         (dict(norm=pk.RmsNorm(vectors(0), 0.0)), "norm.eps must be finite and positive"),
         (dict(distinct=1), "distinct must be True or False"),

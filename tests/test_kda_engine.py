@@ -71,7 +71,7 @@ def test_the_dlpack_path_updates_the_callers_tensors(kernels, unknown_jax, ring)
     def run(x):
         out, scratch = x.verify(bridge)
         bridge.kda_commit(x.state, scratch, x.slots, tensors(ints(1, 2)))
-        return out, decode(x, copy=True)[0], x.state, x.scratch
+        return out, decode(x)[0], x.state, x.scratch
 
     x = problem([1, 0], 2, ring=ring, pool=2)
     if ring:  # Give the output the shape of the ring's members, so that it could be handed their memory.
@@ -239,8 +239,8 @@ def changed(record, **members):
         (dict(scratch=map_arrays(lambda a: a[:3], RING)), "scratch.k must have a row for each of the 4 slots"),
         (dict(state=GOOD.scratch), "state must be a KdaState"),
         (
-            dict(state=changed(GOOD.state, conv=GOOD.state.conv.swapaxes(1, 2))),
-            r"state.conv must be bfloat16 \[4, 3, 384",
+            dict(state=changed(GOOD.state, conv=GOOD.state.conv[:, :2])),
+            r"state.conv must be bfloat16 .* \[4, 3, 384",
         ),
         (dict(state=map_arrays(lambda a: a[None], GOOD.state)), "state has a layer axis, so layer must"),
         (dict(qkv=GOOD.qkv[..., :256]), "qkv must have 3 . heads . 128 channels"),
@@ -248,7 +248,7 @@ def changed(record, **members):
         (dict(beta=GOOD.beta[:1]), "beta must be"),
         (
             dict(weights=changed(GOOD.weights, conv=GOOD.weights.conv.T)),
-            r"weights.conv must be float32 or bfloat16 \[384, 4\]",
+            r"weights.conv must be float32 or .* \[384, 4\]",
         ),
         (dict(options=dict(lower_bound=5.0)), "lower_bound must be finite and negative"),
         (dict(options=GOOD.options | dict(norm_gate=GOOD.gate)), "norm_gate and weights.norm must be given together"),

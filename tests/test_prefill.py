@@ -255,7 +255,7 @@ X = problem([5, 9], 128)
     [
         (dict(rows_per_request=3), "rows_per_request must divide the 2 rows"),
         (dict(rows_per_request=2, row_starts=ints(0, 2)), "either rows_per_request or row_starts"),
-        (dict(row_starts=ints(0)), "row_starts must have an entry for each request and one more"),
+        (dict(row_starts=ints()), "row_starts must have an entry for each request and one more"),
         (dict(memory_budget=1000), "memory_budget must be from 1056 to"),
         (dict(memory_budget=1e9), "memory_budget must be a Python int"),
         (dict(table=pk.SlotList(ints(1, 2), ints(0))), r"table.starts must be int32 or int64 \[2\]"),

@@ -97,7 +97,7 @@ class Inputs:
     def _groups(self, launcher: Launcher) -> groups.Groups:
         most = config.most_rows(launcher.device, padded(self.q.shape[1]), self.table)
         if self.row_starts is not None:  # Some requests have more rows than the mean.
-            size = most if launcher.is_coarse or self._rows_each > 2 else min(2 * self._rows_each - 1, most)
+            size = most if launcher.is_coarse or self._rows_each > 1 else 1
             return groups.Groups(size, None, self.row_starts)
         size = most if self.rows_per_request > groups.MOST_DRAFTS else groups.even_size(self.rows_per_request, most)
         return groups.Groups(size, Size(self.rows_per_request))

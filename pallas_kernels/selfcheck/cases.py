@@ -1,0 +1,110 @@
+"""One call of each op that has kernels, at the models' shapes, with ragged lengths and some bad indices.
+
+Scores are built from few bits, so every order of summation gives the same result, and ties abound.
+"""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights, PageTable, Rope
+
+type Cases = dict[str, dict[str, Any]]
+"""Arguments in NumPy, by the op's name."""
+
+_BF16, _PAGE, _PAGES, _DRAFTS = ml_dtypes.bfloat16, 64, 256, 4
+
+
+def _coarse(rng: np.random.Generator, *shape: int, dtype: Any = _BF16) -> np.ndarray:
+    return (rng.integers(-4, 5, shape) / 4).astype(dtype)
+
+
+def _table(rng: np.random.Generator, requests: np.ndarray, context: int) -> PageTable:
+    """Pages are shared, and a few lie outside the cache."""
+    pages = rng.integers(-1, _PAGES + 1, (requests.max() + 1, context // _PAGE), np.int32)
+    return PageTable(pages, _PAGE, requests.astype(np.int32))
+
+
+def _indexer(rng: np.random.Generator, context: int) -> Cases:
+    cache = rng.integers(0, 256, (_PAGES, 68 * _PAGE), np.uint8)
+    cache[:, 64 * _PAGE :] = rng.integers(125, 130, (_PAGES, 4 * _PAGE))
+
+    def layer(requests: Any, lengths: Any) -> dict[str, Any]:
+        q, weights = _coarse(rng, len(lengths), 32, 128), _coarse(rng, len(lengths), 32)
+        table = _table(rng, np.array(requests), context)
+        return dict(q=q, weights=weights, cache=cache, table=table, lengths=np.array(lengths, np.int32))
+
+    decode = layer([0, 1, 2], [context, 300, context // 3])
+    verify = layer([0] * _DRAFTS, np.arange(-_DRAFTS, 0) + context) | dict(rows_per_request=_DRAFTS)
+    prefill = layer([0] * 35 + [1] * 5, [*range(context // 8, context // 8 + 35), *range(1, 6)])
+    row_starts, lists = np.array([0, 35, 40], np.int32), rng.integers(-1, context // 8, (40, 2048), np.int32)
+    scores = dict(scores=rng.standard_normal((3, 2 * context), np.float32).round(2), lengths=2 * decode["lengths"])
+    return {
+        "top_k": scores | dict(k=2048),
+        "best_candidates": scores,
+        "fp4_scores": verify,
+        "select_dense": prefill | dict(row_starts=row_starts),
+        "select_and_publish": decode,
+        "select_from_candidates": decode | dict(candidates=lists[:3]),
+        "keep_tails": dict(candidates=lists, row_starts=row_starts, tail_starts=np.array([0, 4, 8], np.int32), rows=8),
+    }
+
+
+def _writer(rng: np.random.Generator) -> Cases:
+    vectors = rng.standard_normal((40, 32, 128), np.float32).astype(_BF16)
+    keys, positions = vectors.reshape(-1, 128), rng.integers(0, 99, 40 * 32, np.int32)
+    angles, cache = _coarse(rng, 99, 64, dtype=np.float32), np.zeros((16, 68 * _PAGE), np.uint8)
+    slots = rng.integers(-1, 16 * _PAGE + 1, len(keys), np.int32)
+    queries = dict(q=vectors, weights=_coarse(rng, 40, 32), rope=Rope(angles, positions[:40]), weight_scale=1 / 64)
+    return {
+        "quantize_fp4": dict(x=vectors),
+        "store_fp4_keys": dict(cache=cache, keys=keys, slots=slots, rope=Rope(angles, positions, 2)),
+        "prepare_fp4_queries": queries,
+    }
+
+
+def _blocks(rng: np.random.Generator, context: int) -> Cases:
+    def call(lengths: Any, dtype: Any) -> dict[str, Any]:
+        q, keys = _coarse(rng, len(lengths), 4, 128), _coarse(rng, _PAGES * _PAGE, 128, dtype=dtype)
+        table = _table(rng, np.zeros(len(lengths), int), context // 4)
+        return dict(q=q, keys=keys, table=table, lengths=np.array(lengths, np.int32))
+
+    scores = _coarse(rng, 4, 3, 1000, dtype=np.float32)
+    ids = rng.permutation(scores.size).reshape(scores.shape)[..., :128].reshape(4, 3, 8, 16).transpose(2, 0, 1, 3)
+    bits = _coarse(rng, *ids.shape, dtype=np.float32).view(np.int32)
+    return {
+        "select_blocks": call([context // 4, 130, 0], ml_dtypes.float8_e4m3fn),
+        "block_scores": call(np.arange(40) + context // 16, _BF16) | dict(rows_per_request=40),
+        "local_best_blocks": dict(scores=scores, rank=3, world=8),
+        "merge_best_blocks": dict(candidates=np.ascontiguousarray(np.stack([bits, ids], -1), np.int32)),
+    }
+
+
+def _kda(rng: np.random.Generator, heads: int) -> Cases:
+    def normal(*shape: int, dtype: Any = _BF16) -> np.ndarray:
+        return (rng.standard_normal(shape, np.float32) / 2).astype(dtype)
+
+    slots, channels = np.array([2, -1, 0], np.int32), 3 * heads * 128
+    state = KdaState(normal(3, heads, 128, 128, dtype=np.float32), normal(3, 3, channels))
+    weights = KdaWeights(normal(channels, 4), normal(heads), normal(heads * 128), norm=normal(128))
+
+    def step(*lead: int) -> dict[str, Any]:
+        gates = dict(gate=normal(*lead, heads, 128), beta=normal(*lead, heads), norm_gate=normal(*lead, heads, 128))
+        return dict(qkv=normal(*lead, channels), weights=weights, state=state, slots=slots, lower_bound=-5.0, **gates)
+
+    windows, vectors = normal(3, _DRAFTS, 3, channels), (3, heads, _DRAFTS, 128)
+    decays, betas = -rng.random(vectors, np.float32), rng.random(vectors[:-1], np.float32)
+    ring = KdaRing(normal(*vectors), normal(*vectors), decays, betas, windows)
+    snapshots = KdaSnapshots(np.zeros((3, _DRAFTS, heads, 128, 128), np.float32), windows)
+    return {
+        "kda_verify": step(3, _DRAFTS) | dict(scratch=snapshots),
+        "kda_commit": dict(state=state, scratch=ring, slots=slots, accepted=np.array([3, 1, 4], np.int32)),
+        "kda_decode": step(3),
+    }
+
+
+def make(context: int, kda_heads: int) -> Cases:
+    """`context` is a multiple of 1,024."""
+    rng = np.random.default_rng(0)
+    return _indexer(rng, context) | _writer(rng) | _blocks(rng, context) | _kda(rng, kda_heads)
