@@ -135,9 +135,7 @@ class Plan:
         launches = []
         for step, key in zip(self.steps, self.kernels, strict=True):
             handles = [x.handle for x in step.inputs + step.outputs]
-            pick = (
-                operator.itemgetter(*handles) if handles[1:] else operator.itemgetter(slice(*handles, handles[0] + 1))
-            )
+            pick = operator.itemgetter(*handles) if len(handles) > 1 else lambda addresses, i=handles[0]: [addresses[i]]
             launches.append((loading.entries[key], struct.Struct(f"{step.kernel.arguments + 1}Q").pack, pick))
         return launches  # type: ignore[return-value]
 

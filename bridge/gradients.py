@@ -28,7 +28,7 @@ class _NoGradient(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
         sources = [gradient.new_empty(shape, dtype=dtype) for shape, dtype in context.kinds]
         return None, None, *[_refuse(context.name_of_op, gradient, source) for source in sources]
 

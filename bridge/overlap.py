@@ -26,7 +26,7 @@ def _intersect(first: _Layout, second: _Layout, distance: int) -> bool:
 
     try:
         arrays = unread_array(_SOME_ADDRESS, *first), unread_array(_SOME_ADDRESS + distance, *second)
-        return np.shares_memory(*arrays, max_work=_EFFORT)  # type: ignore[arg-type]
+        return np.shares_memory(*arrays, max_work=_EFFORT)
     except np.exceptions.TooHardError:
         return False
 

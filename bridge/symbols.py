@@ -93,11 +93,13 @@ def _binary(name: str, sign: str, is_reflected: bool) -> Callable[[Symbol, Any],
     function = getattr(operator, name)
 
     def method(self: Symbol, other: Any) -> Any:
-        order = slice(None, None, -1 if is_reflected else 1)
+        def in_order(mine: Any, its: Any) -> tuple[Any, Any]:
+            return (its, mine) if is_reflected else (mine, its)
+
         if type(other) not in (int, bool) and not (type(other) is Symbol and other.trace is self.trace):
-            return NotImplemented if other is None or type(other) is str else function(*(self.pinned(), other)[order])
-        value = function(*(self.value, getattr(other, "value", other))[order])
-        expression = f" {sign} ".join((self.name, _source(other))[order])
+            return NotImplemented if other is None or type(other) is str else function(*in_order(self.pinned(), other))
+        value = function(*in_order(self.value, getattr(other, "value", other)))
+        expression = f" {sign} ".join(in_order(self.name, _source(other)))
         return self.trace.require(expression, value) if name in _COMPARISONS else self.trace.assign(expression, value)
 
     return method

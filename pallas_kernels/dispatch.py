@@ -67,6 +67,9 @@ def _is_array(x: Any) -> bool:
 
 
 def _plain(x: Any) -> Any:
+    """JAX would narrow an int64 by wrapping, and so could turn a bad index into a good one."""
+    if isinstance(x, np.ndarray) and x.dtype == np.int64 and not jax.config.jax_enable_x64:
+        return np.asarray(x.clip(-(2**31), 2**31 - 1), np.int32)
     return x.item() if isinstance(x, np.generic) else x
 
 

@@ -21,7 +21,7 @@ def power_of_two(biased_exponent: jax.Array) -> jax.Array:
 def dequantize_fp4(payload: jax.Array, scales: jax.Array) -> jax.Array:
     codes = jnp.stack([payload & 15, payload >> 4], -1).reshape(*scales.shape, 32)
     # Byte 0 is 2^-127, which XLA may flush to zero, so its half goes with the code. Byte 255 is NaN.
-    grids = jnp.asarray(np.concatenate([GRID, -GRID]) * np.float32([[1], [0.5]]))
+    grids = jnp.asarray(np.concatenate([GRID, -GRID]) * np.array([[1], [0.5]], np.float32))
     factors = jnp.where(scales == 255, jnp.nan, power_of_two(jnp.maximum(scales, 1)))
     values = grids[(scales == 0).astype(jnp.int32)[..., None], codes] * factors[..., None]
     return values.reshape(*scales.shape[:-1], 128).astype(jnp.bfloat16)

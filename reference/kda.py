@@ -126,7 +126,8 @@ def kda_verify(
     start = jax.tree.map(lambda pool: _read(pool, _layer_of(state, layer), slots), state)
     out, snapshots, ring = _run(qkv, gate, beta, weights, start, live, lower_bound, norm_gate, norm_eps, round_conv)
     rows, ring_rows = _rows(slots, scratch_rows, ring_rows)
-    snapshots, ring = (dataclasses.replace(x, conv=_like(scratch.conv, x.conv)) for x in (snapshots, ring))
+    windows = _like(scratch.conv, ring.conv)
+    snapshots, ring = dataclasses.replace(snapshots, conv=windows), dataclasses.replace(ring, conv=windows)
 
     def record(pool: jax.Array, at: jax.Array, values: jax.Array) -> jax.Array:
         return _write(pool, _layer_of(scratch, layer), at, live, values)

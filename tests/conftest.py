@@ -12,6 +12,7 @@ if "PALLAS_KERNELS_CACHE_DIR" not in os.environ:  # Workers inherit it, and so s
     os.environ["PALLAS_KERNELS_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 
 import hypothesis
+import ptx_digests
 import pytest
 import torch
 from support import ON_GPU, SMALL_GPU, SMALL_TILE, Ops
@@ -33,6 +34,14 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--arch", choices=EXAMPLES, help="use this architecture's instructions and launch shapes")
+    parser.addoption("--record-ptx", action="store_true", help="if all passes on a GPU, accept the PTX as it now is")
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    passed = " ".join(report.nodeid for report in terminalreporter.stats.get("passed", ()))
+    if config.getoption("--record-ptx") and exitstatus == 0 and "test_each_instruction_matches_its_twin" in passed:
+        ptx_digests.record()
+        terminalreporter.write_line(f"rewrote {ptx_digests.RECORD}")
 
 
 def pytest_report_header():

@@ -114,6 +114,7 @@ CASES = {
     "prefill_consumer": rows_of_requests(pk.select_from_candidates, 4096, 3),
     "tails": (lambda *x: pk.keep_tails(*x, rows=256), shaped("int32", 4096, 2048), *[shaped("int32", 3)] * 2),
     "store_few": store(32),
+    "store_searched": store(8192, skip_slot=0),
     "store_many": store(8192, distinct=True, ties="zero"),
     "quantize": (pk.quantize_fp4, shaped("float16", 7, 32, 128)),
     "queries": (

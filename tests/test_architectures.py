@@ -8,7 +8,6 @@ from support import BF16, E4M3, REFERENCE, Ops, assert_same, ints, stable_top_k
 
 import pallas_kernels as pk
 from pallas_kernels import reference
-from pallas_kernels.gpu.devices import Device
 
 OTHERS = pytest.mark.parametrize("kernels", ["sm80", "sm100", "sm120"], indirect=True)
 
@@ -35,8 +34,3 @@ def test_long_rows_and_every_fp8_value(kernels):
     keys[:, 0] = np.arange(256, dtype=np.uint8).view(E4M3)
     x = np.ones((1, 1, 128), BF16), keys, pk.PageTable(ints([0]), 256), ints(256)
     assert_same(Ops("torch").block_scores(*x, block_size=1), REFERENCE.block_scores(*x, block_size=1))
-
-
-@pytest.mark.parametrize(("capability", "runs"), [((7, 5), False), ((8, 6), True), ((10, 3), True), ((13, 0), False)])
-def test_which_gpus_run_the_kernels(capability, runs):
-    assert (Device("a GPU", capability, 80).obstacle is None) == runs

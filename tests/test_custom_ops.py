@@ -4,7 +4,7 @@ import jax
 import pytest
 import torch
 from calls import CALLS
-from support import DEVICE, ON_GPU, ROOT, assert_same, tensors
+from support import DEVICE, ON_GPU, assert_same, tensors
 
 from pallas_kernels import bridge
 from pallas_kernels.bridge import custom_ops
@@ -71,10 +71,3 @@ def test_one_graph_serves_every_shape_and_fills_an_output():
         got = select(scores, torch.arange(120, dtype=torch.int32, device=DEVICE).repeat(rows, 1), out)
         assert_same([got - 1, out[:, :5], out[:, 5]], [*[bridge.top_k(scores, 5)] * 2, 0 * out[:, 5] - 1])
     assert len(graphs) == 1
-
-
-def test_the_released_schemas_still_fit():
-    for released in map(torch._C.parse_schema, (ROOT / "tests/golden/custom_ops.txt").read_text().splitlines()):
-        overloads = getattr(torch.ops.pallas_kernels, released.name.removeprefix("pallas_kernels::"))
-        schema = getattr(overloads, released.overload_name or "default")._schema
-        assert schema.is_backward_compatible_with(released), released

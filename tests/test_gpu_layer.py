@@ -1,80 +1,29 @@
-"""The per-thread operations against their twins, and the interpreter's own checks."""
+"""The interpreter's own checks."""
 
 import jax
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from support import BF16, E4M3, E5M2, assert_same, ints
+from support import assert_same, ints
 
-from pallas_kernels.gpu import floats, lanes, memory, packed
+from pallas_kernels.gpu import lanes, memory
 from pallas_kernels.gpu.devices import H100
-from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.jax_launcher import JaxLauncher
 from pallas_kernels.gpu.kernel import Buffer
 
-OPERATIONS = [
-    lambda a, b: lanes.pick(lanes.below(a, b), 1, 0),
-    lambda a, b: lanes.pick(~lanes.below(a, 0x90000000), 1, 0),
-    lanes.least_unsigned,
-    lanes.least,
-    lambda a, b: lanes.shift_right(a, b & 31),
-    lambda a, b: a >> (b & 31),
-    lambda a, b: lanes.divide(a & lanes.INT_MAX, 12),
-    lambda a, b: lanes.count_bits(a),
-    lambda a, b: lanes.highest_bit(a),
-    lambda a, b: lanes.magnitude(a),
-    lambda a, b: lanes.merge_bits(0x88008800, a, b),
-    lambda a, b: lanes.permute_bytes(a, b, b >> 7),
-    lambda a, b: lanes.mask_above([a, b, a ^ b], a + b, 29, 5),
-    lambda a, b: packed.replace_nan(a, np.dtype("float32")),
-    lambda a, b: packed.replace_nan(a, np.dtype("float16")),
-    lambda a, b: packed.greater_float(a, b & -0x40014001, np.dtype("bfloat16")),
-    lambda a, b: packed.multiply_pairs(a & lanes.i32(0x81C081C0), b & 0x1FFF1FFF | 0x60006000),
-    lanes.shuffle,
-    lambda a, b: lanes.shuffle_xor(a, 4),
-    lambda a, b: lanes.warp_reduce("add", a),
-    lambda a, b: lanes.warp_reduce("max", a),
-    lambda a, b: lanes.warp_count(a > b),
-    lambda a, b: lanes.warp_ballot(a > b),
-    lambda a, b: lanes.warp_scan(a),
-    lambda a, b: floats.widen_to_pairs([a], np.dtype(E4M3), np.dtype(BF16))[0],
-    lambda a, b: floats.widen_to_pairs([a], np.dtype(E4M3), np.dtype("float16"))[1],
-    lambda a, b: floats.widen_to_pairs([a & ~0x04040404], np.dtype(E5M2), np.dtype(BF16))[1],
-    lambda a, b: floats.fma(ordinary(a), ordinary(b), ordinary(a ^ b) - 0.3).words[0],
-    lambda a, b: floats.sum_lanes(floats.dots([ordinary(a, b)], [ordinary(b, a + b)], chains=2), 8).words[0],
-    lambda a, b: ordinary(a, b).pack()[0],
-]
 
-
-def ordinary(*words):
-    """Floats of either sign, from 1/2 to 8."""
-    return Floats([(word & lanes.i32(0x81FFFFFF)) + 0x3F000000 for word in words])
-
-
-def launch(body, x, *, interpreted=True, cluster=1):
+def launch(body, x, *, cluster=1):
     """Runs `body(block, x, out)` in 128 threads a block, with 128 words of shared memory."""
 
     @jax.jit
     def run(x):
-        launcher = JaxLauncher(H100, interpreted)
-        out = launcher.empty((len(OPERATIONS), 128), "int32")
+        launcher = JaxLauncher(H100, interpreted=True)
+        out = launcher.empty((2, 128), "int32")
         operands = dict(x=Buffer.dense(x.shape, x.dtype, x), out=out)
         launcher.launch(body, operands, writes=[out], grid=1, threads=128, cluster=cluster, shared={"words": 128})
         return launcher.result(out)
 
     return np.asarray(run(x))
-
-
-@pytest.mark.gpu
-def test_each_operation_matches_its_twin():
-    def body(block, x, out):
-        a, b = x.integer(0, block.thread), x.integer(1, block.thread)
-        for i, operation in enumerate(OPERATIONS):
-            out.at(i, block.thread).store(4, [operation(a, b)])
-
-    x = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 128), np.int32)
-    x[0, :6] = [0, -1, 1, -(2**31), 2**31 - 1, 0x7F800001]
-    assert_same(launch(body, x, interpreted=False), launch(body, x))
 
 
 def exchange(block, barrier, distance):

@@ -42,11 +42,15 @@ def call_from_the_other_device(index):
     print(index, *last_launch())
 
 
-if __name__ == "__main__":
+def pretend_to_have_them():
     runtime.on_device, runtime.current_device, runtime.empty_on_current_device = on_device, driver.get_device, empty
     runtime.current_stream, runtime.bind_context = (100).__add__, lambda index: None
     runtime.describe_device = lambda index: H100
     runtime.matcher = lambda tensors, *_: lambda *others: others[0].device == tensors[0].device
+
+
+if __name__ == "__main__":
+    pretend_to_have_them()
     lowered, lower = [], compiler.lower
     compiler.lower = lambda *arguments: lowered.append(arguments) or lower(*arguments)
     call_from_the_other_device(1)

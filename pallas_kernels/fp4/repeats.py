@@ -1,9 +1,10 @@
 """Finds the keys of a block that a later key of the batch would overwrite, so that the last for a slot is stored.
 
-The block lists its slots in a hash table, then looks up every slot from its own first to the batch's last. A
+The block lists its slots in a hash table, then looks up its own slots and all later ones. A
 look-up ends at the first entry of its slot, which then stands for all of them, so repeats do not lengthen it.
 """
 
+import functools
 from collections.abc import Callable
 
 from jax import lax
@@ -36,36 +37,45 @@ def find(block: Block, threads: int, first: Value, own: Value, total: Value, slo
     def fetch(start: Value) -> list[Value]:
         return [slot(first + start + i * threads) for i in range(_BATCH)]
 
-    first_slots = fetch(block.thread)
+    first_slots = fetch(own + block.thread)
 
     @lanes.for_each(block.thread, own, threads)
     def _(i: Value) -> None:
         mine = slot(first + i)
         links.store(2 * i, mine, _head(block, mine).exchange(i, where=mine >= 0))
         latest.store(i, -1)
-        entries.store(i, i)
 
     lanes.sync_block()
 
-    def walk(key: Value, its_slot: Value, head: Value, settled: Value) -> Value:
-        """`settled` is a slot that this thread has met beyond the block's keys. Meeting it again changes nothing."""
+    def search(wanted: Value, start: Value, meet: Callable[[Value], Value], otherwise: Value) -> Value:
+        """`meet(the slot's first entry)`, if it has one. No entry has a negative slot."""
 
         def step(state: tuple[Value, Value]) -> tuple[Value, Value]:
-            listed, following = links.load(2 * (i := state[0]), 2)
-            latest.update("max", i, key, where=listed == its_slot)
-            entries.store(key, i, where=(listed == its_slot) & (key < own))
-            return lanes.pick(listed == its_slot, -1, following), lanes.pick(key < own, -1, its_slot)
+            listed, following = links.load(2 * state[0], 2)
+            return lax.cond(listed == wanted, lambda: (lanes.i32(-1), meet(state[0])), lambda: (following, state[1]))
 
-        start = lanes.pick((its_slot >= 0) & (its_slot != settled), head, -1)
-        return lax.while_loop(lambda state: state[0] >= 0, step, (start, settled))[1]
+        return lax.while_loop(lambda state: state[0] >= 0, step, (start, otherwise))[1]
+
+    @lanes.for_each(block.thread, own, threads)
+    def _(i: Value) -> None:
+        (mine,) = links.load(2 * i)
+        entries.store(i, entry := search(mine, _head(block, mine).load(0)[0], lambda entry: entry, i))
+        latest.update("max", entry, i)
+
+    def overwrite(its_slot: Value, entry: Value) -> Value:
+        latest.update("max", entry, MOST_KEYS)
+        return its_slot
 
     def look_up(start: Value, carry: tuple[list[Value], Value]) -> tuple[list[Value], Value]:
-        (slots, settled), following = carry, fetch(start + _BATCH * threads)
-        for i, (its_slot, (head,)) in enumerate(zip(slots, [_head(block, x).load(0) for x in slots], strict=True)):
-            settled = walk(start + i * threads, its_slot, head, settled)
-        return following, settled
+        """A thread skips the slot that it last overwrote, or padding would have all threads update one word."""
+        (slots, done), following = carry, fetch(start + _BATCH * threads)
+        for its_slot, (head,) in zip(slots, [_head(block, x).load(0) for x in slots], strict=True):
+            done = search(
+                its_slot, lanes.pick(its_slot != done, head, -1), functools.partial(overwrite, its_slot), done
+            )
+        return following, done
 
-    lanes.repeat(block.thread, total - first, _BATCH * threads, look_up, (first_slots, lanes.i32(-1)))
+    lanes.repeat(own + block.thread, total - first, _BATCH * threads, look_up, (first_slots, lanes.i32(-1)))
     lanes.sync_block()
 
 

@@ -30,6 +30,7 @@ class Instruction:
 
     emit: Callable[..., Sequence[ir.Value]]
     twin: Twin
+    asm: str = ""
 
     def __call__(self, _: object, *operands: Any) -> tuple[mgpu.FragmentedArray, ...]:
         registers = [x.registers.item() if isinstance(x, mgpu.FragmentedArray) else x for x in operands]
@@ -75,7 +76,7 @@ def ptx(asm: str, *operands: Value, outs: Sequence[Any] = (), twin: Twin, pure: 
     Unless `pure`, the statement keeps its place among the other impure ones and is never speculated.
     """
     emit = lambda *registers: _assembly(asm, registers, outs, pure)  # noqa: E731
-    return _bind(Instruction(emit, twin), [_typed(x) for x in operands], [_SCALAR] * len(operands), outs)
+    return _bind(Instruction(emit, twin, asm), [_typed(x) for x in operands], [_SCALAR] * len(operands), outs)
 
 
 def int_op(asm: str, *operands: Value, twin: Twin, pure: bool = True) -> Value:

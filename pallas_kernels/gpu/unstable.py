@@ -100,7 +100,7 @@ def pass_grid(module: bytes, place: int, cluster: int) -> bytes:
         with ir.InsertionPoint(launch):
             word = ir.IntegerType.get_signless(64)
             passed = llvm.load(word, mosaic_utils.getelementptr(host.arguments[1], [place], word))
-            blocks = arith.muli(passed, arith.constant(word, cluster))
+            blocks = arith.muli(passed, mosaic_utils.c(cluster, word))
             launch.operands[1] = arith.index_cast(ir.IndexType.get(), blocks)  # After the stream comes the grid's x.
         mosaic_core._run_serde_pass(editable, serialize=True).operation.write_bytecode(
             edited := io.BytesIO(), desired_version=0

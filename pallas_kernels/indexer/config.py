@@ -5,22 +5,24 @@ them. That costs little, because the lengths on the device decide how much of a 
 """
 
 import dataclasses
-import os
 
-from pallas_kernels.checks import MAX_WIDTH
+from pallas_kernels.checks import MAX_K, MAX_WIDTH
 from pallas_kernels.fp4.context import BLOCK
 from pallas_kernels.gpu.kernel import Launcher
 from pallas_kernels.topk import config
 from pallas_kernels.topk.config import Config
 
-_WIDTHS = eval(os.environ.get("W", "4096, 16384, 2**18"))
+_WIDE = 2**18
+_WIDTHS = 4096, 16384, _WIDE
 """A table is treated as the first of these that covers it, or else as the last."""
-_USUAL_K, _ROOMS = 512, eval(os.environ.get("R", "(2048, 4096)"))
+_WIDTHS_FOR_FEW_ROWS = 2**17, _WIDE, MAX_WIDTH
+"""Finer, where a cluster can hold a wide row whole: a close fit, without maxima, is worth 0.4 us in 6."""
+_USUAL_K, _ROOMS = 512, (2048, MAX_K)
 
 
 def width_class(launcher: Launcher, width: int) -> int:
     """Under JAX every shape compiles anyway."""
-    return next((x for x in _WIDTHS if x >= width), _WIDTHS[-1]) if launcher.passes_sizes else width
+    return next((x for x in _WIDTHS if x >= width), _WIDE) if launcher.passes_sizes else width
 
 
 def _with_room(launcher: Launcher, chosen: Config, k: int) -> Config:
@@ -30,12 +32,16 @@ def _with_room(launcher: Launcher, chosen: Config, k: int) -> Config:
 
 
 def for_decode(launcher: Launcher, rows: int, width: int, k: int) -> Config:
-    treated_as = width_class(launcher, width)
-    chosen = config.choose(
-        launcher.device, rows, treated_as, _USUAL_K if launcher.passes_sizes else k, given_group=BLOCK
-    )
-    if launcher.passes_sizes and treated_as == _WIDTHS[-1]:
-        chosen = dataclasses.replace(chosen, longest=MAX_WIDTH, group=BLOCK)
+    def tuned_for(width: int, k: int = _USUAL_K) -> Config:
+        return config.choose(launcher.device, rows, width, k, given_group=BLOCK)
+
+    if not launcher.passes_sizes:
+        return tuned_for(width, k)
+    chosen = tuned_for(width_class(launcher, width))
+    if chosen.longest == _WIDE and not chosen.group:
+        chosen = tuned_for(next(x for x in _WIDTHS_FOR_FEW_ROWS if x >= width))
+    elif chosen.longest == _WIDE:
+        chosen = dataclasses.replace(chosen, longest=MAX_WIDTH)
     return _with_room(launcher, chosen, k)
 
 

@@ -24,8 +24,8 @@ def _reference(name: str, arguments: dict[str, Any]) -> list[np.ndarray]:
 def _complaint(name: str, got: list[np.ndarray], want: list[np.ndarray]) -> str | None:
     """KDA takes exponentials, so it may be a BF16 rounding away. All else must be equal."""
     for a, b in ((a.astype(np.float64), b.astype(np.float64)) for a, b in zip(got, want, strict=True)):
-        tolerances = (2**-6, 2**-8 * np.abs(b).max()) if name.startswith("kda") else (0, 0)
-        if wrong := np.count_nonzero(~np.isclose(a, b, *tolerances, equal_nan=True)):
+        relative, absolute = (2**-6, 2**-8 * np.abs(b).max()) if name.startswith("kda") else (0, 0)
+        if wrong := np.count_nonzero(~np.isclose(a, b, relative, absolute, equal_nan=True)):
             return f"{wrong:,} of {b.size:,} values differ from the reference"
     return None
 
@@ -46,7 +46,7 @@ def _verdict(framework: Framework, name: str, arguments: dict[str, Any], want: F
 
 def run(framework: Framework, cases: Cases, repeats: int = REPEATS) -> bool:
     """Prints a line for each op, and returns whether all passed."""
-    verdicts = {}
+    verdicts: dict[str, str] = {}
     with ThreadPoolExecutor(2) as threads:
         answers = {name: threads.submit(_reference, name, arguments) for name, arguments in cases.items()}
         for name, arguments in cases.items():
