@@ -1,18 +1,24 @@
 # Each target sets up what it needs: uv, Python 3.12, and JAX's CUDA packages if there is a GPU.
 UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -o -m1 '^[0-9]\+')
-CUDA := $(if $(DRIVER),--extra $(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+NEW_DRIVER := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo yes))
+CUDA := $(if $(NEW_DRIVER),--extra cuda13,$(if $(DRIVER),--extra cuda12))
 RUN := $(if $(DRIVER),,JAX_PLATFORMS=cpu) $(UV) run --frozen $(CUDA)
-DEVELOP := $(RUN) --extra transformers --extra bench --group offline
+# PyPI's torch is built for CUDA 13, so with an older driver the tests leave the GPU alone.
+WITH_TORCH := $(if $(NEW_DRIVER),$(RUN),JAX_PLATFORMS=cpu CUDA_VISIBLE_DEVICES= $(UV) run --frozen)
+DEVELOP := $(WITH_TORCH) --extra transformers --extra bench --group offline
 
-.PHONY: demo test sanitize compat lint bench bench-models uv
+.PHONY: demo check test sanitize compat lint bench bench-models uv
 
 demo: uv
 	$(RUN) --no-dev python -m pallas_kernels demo
 
+check: uv
+	$(RUN) --no-dev python -m pallas_kernels check
+
 test: uv
 	$(DEVELOP) python -m pytest -n auto --maxprocesses 8 $(ARGS)
-	$(if $(DRIVER),$(DEVELOP) python -m pytest -m alone)
+	$(if $(NEW_DRIVER),$(DEVELOP) python -m pytest -m alone)
 
 sanitize: uv
 	$(DEVELOP) python tests/sanitize.py
@@ -25,9 +31,9 @@ compat: uv
 	$(UV) pip install --quiet --no-config --python $(BESIDE) --editable . --group offline -r tests/beside-sglang.txt
 	$(UV) pip install --quiet --no-config --python $(BESIDE) --no-deps sglang==1.0.1
 	$(UV) pip list --quiet --python $(BESIDE) | grep -E '^(jax|sglang|torch|transformers) '
-	$(TEST_BESIDE) $(patsubst %,tests/test_%.py,sglang_plugin sglang transformers bridge custom_ops dlpack install)
-	$(TEST_BESIDE) tests/test_compile.py tests/test_architectures.py tests/test_loading.py \
-		-k '(spills and sm90 and not more) or nothing_but or sm100 and not spills or tensors_device'
+	$(TEST_BESIDE) $(patsubst %,tests/test_%.py,sglang_plugin sglang transformers bridge custom_ops dlpack install silent_faults)
+	$(TEST_BESIDE) tests/test_compile.py tests/test_architectures.py tests/test_loading.py tests/test_toolchain.py \
+		-k '(spills and sm90 and not more) or nothing_but or sm100 and not spills or tensors_device or launcher or launched'
 
 lint: uv
 	$(DEVELOP) ruff check .

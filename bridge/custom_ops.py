@@ -175,6 +175,8 @@ def register(
 def call(op: Op, given: dict[str, Any]) -> Any:
     """What `torch.compile` traces in place of a launch."""
     custom, overloads = REGISTRY[op.name], getattr(torch.ops.pallas_kernels, op.name)
+    if "world" in given and not any(x.name == "world" for x in custom.arguments):
+        raise RuntimeError(f"{op.name} with group= is no custom op, and so cannot be traced; call it outside the trace")
     if (results := given["out"]) is not None:
         overloads.out(*custom.flatten(given))
     else:

@@ -6,7 +6,7 @@ import itertools
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import torch
@@ -54,7 +54,8 @@ class Recorder(Launcher):
         self.steps.append(Step(kernel, grid, sizes, inputs, outputs))
 
 
-class Sizes(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Sizes:
     """All that may differ between the calls that one plan serves."""
 
     launches: tuple[tuple[int, tuple[int, ...]], ...]
@@ -63,15 +64,17 @@ class Sizes(NamedTuple):
     """The shape and strides of each new tensor."""
     offsets: tuple[int, ...]
     """Of the other new buffers, which are parts of one tensor that is freed on return."""
-    needed_bytes: int
-    reserved_bytes: int
     spans: tuple[int, ...]
     """By handle."""
+    scratch_bytes: int
+    reserved_bytes: dataclasses.InitVar[int]
+    packed: list[tuple[int, bytes]] = dataclasses.field(init=False)
+    """`launches`, as the driver takes them."""
 
-    @property
-    def scratch_bytes(self) -> int:
-        """Torch keeps each size that it is asked for, so a growing context must ask for few."""
-        return max(self.needed_bytes, self.reserved_bytes) if self.reserved_bytes else bucket(self.needed_bytes)
+    def __post_init__(self, reserved_bytes: int) -> None:
+        if needed := self.scratch_bytes:  # Torch keeps each size that it is asked for, so we ask for few.
+            self.scratch_bytes = max(needed, reserved_bytes) if reserved_bytes else bucket(needed)
+        self.packed = [(grid, struct.pack(f"{len(passed)}Q", *passed)) for grid, passed in self.launches]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +89,8 @@ class Recording:
         return [x for x in self.recorder.allocated if x in jax.tree.leaves(self.out)]
 
     @property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> tuple[Any, ...]:
+        """The arguments of `Sizes`."""
         recorder, results = self.recorder, self.results
         parts = [
             -(-max(x.span, 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for x in recorder.allocated[len(results) :]
@@ -94,9 +98,8 @@ class Recording:
         *offsets, total = itertools.accumulate(parts, initial=0)
         launches = tuple((step.grid, tuple(step.sizes)) for step in recorder.steps)
         spans = tuple(x.span for x in self.call.buffers + recorder.allocated)
-        return Sizes(
-            launches, tuple((x.shape, x.strides) for x in results), tuple(offsets), total, recorder.reserved, spans
-        )
+        shapes = tuple((x.shape, x.strides) for x in results)
+        return launches, shapes, tuple(offsets), spans, total, recorder.reserved
 
 
 def _assembler(results: Any) -> Callable[[list[Any]], Any]:
@@ -130,13 +133,13 @@ class Plan:
 
     @functools.cached_property
     def _launches(self) -> list[tuple[Any, Callable[..., bytes], Callable[[list[int]], Any]]]:
-        """For each kernel: its entry, and how to pack its arguments and to pick its addresses."""
+        """For each kernel: its entry, and how to pack its addresses and grid, and to pick the former."""
         loading.load(self.kernels)
         launches = []
         for step, key in zip(self.steps, self.kernels, strict=True):
             handles = [x.handle for x in step.inputs + step.outputs]
             pick = operator.itemgetter(*handles) if len(handles) > 1 else lambda addresses, i=handles[0]: [addresses[i]]
-            launches.append((loading.entries[key], struct.Struct(f"{step.kernel.arguments + 1}Q").pack, pick))
+            launches.append((loading.entries[key], struct.Struct(f"{len(handles) + 1}Q").pack, pick))
         return launches  # type: ignore[return-value]
 
     def prepare_writes(self, sizes: Sizes, values: tuple[int, ...], tensors: list[Any], addresses: list[int]) -> None:
@@ -150,8 +153,9 @@ class Plan:
 
     def pretend(self, sizes: Sizes, tensors: list[Any]) -> Any:
         """The results, as zeros."""
-        for i in self._given_results:
-            tensors[i].detach().zero_()
+        with torch.inference_mode():  # In which any tensor may be written.
+            for i in self._given_results:
+                tensors[i].zero_()
         new = zip(sizes.results, self.dtypes, strict=True)
         return self.assemble(
             tensors + [torch.zeros(shape, dtype=dtype, device=self.device) for (shape, _), dtype in new]
@@ -159,7 +163,7 @@ class Plan:
 
     def _allocate(self, empty: Callable[..., Any], sizes: Sizes, tensors: list[Any], addresses: list[int]) -> Any:
         """Returns the scratch, for the caller to hold until it has launched."""
-        scratch = empty((sizes.scratch_bytes,), (1,), torch.uint8) if sizes.needed_bytes else None
+        scratch = empty((sizes.scratch_bytes,), (1,), torch.uint8) if sizes.scratch_bytes else None
         for (shape, strides), dtype in zip(sizes.results, self.dtypes):  # noqa: B905 - a keyword would double its cost
             tensors.append(tensor := empty(shape, strides, dtype))
             addresses.append(tensor.data_ptr())
@@ -180,8 +184,8 @@ class Plan:
         runtime.bind_context(index)
         launches, stream = self._launches, runtime.current_stream(index)
         _scratch = self._allocate(runtime.empty_on_current_device, sizes, tensors, addresses)
-        for (entry, pack, pick), (grid, passed) in zip(launches, sizes.launches):  # noqa: B905
-            if status := entry(stream, pack(*passed, *pick(addresses), grid)):
+        for (entry, pack, pick), (grid, passed) in zip(launches, sizes.packed):  # noqa: B905
+            if status := entry(stream, passed + pack(*pick(addresses), grid)):
                 raise RuntimeError(f"a kernel could not be launched: {driver.explain(status)}")
         return self.assemble(tensors)
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -81,28 +81,27 @@ def _checked(op: Op, described: arguments.Call) -> dict[str, Any]:
     return own
 
 
-def _first_call(op: Op, given: dict[str, Any], key: Any, tensors: list[Any], numbers: list[int]) -> Any:
-    """Checks a call, and returns what `Site.add` does; or, if it must go through JAX, whether kernels run there."""
-    described = arguments.describe(op, given)
-    own, target = _checked(op, described), target_of(described.device)
+def _kernels_target(op: Op, described: arguments.Call) -> Target | None:
+    """Checks a call. None if it is to use XLA."""
+    _checked(op, described)
     _check_overlap(described)
-    if choose(op, given["implementation"], _kernel_obstacle(target, described.device)) == "xla" or target is None:
-        return False
+    obstacle = _kernel_obstacle(target := target_of(described.device), described.device)
+    return target if choose(op, described.arguments["implementation"], obstacle) == "pallas" else None
+
+
+def _launches_directly(target: Target) -> bool:
     if obstacle := _direct_obstacle(target):
         warnings.warn(f"{obstacle}, so calls go through DLPack: slower, and not in CUDA graphs", stacklevel=4)
-        return True
+        return False
     memory.warn_if_reserved()
+    return True
 
-    def record(described: arguments.Call, own: dict[str, Any]) -> direct.Recording:
-        recorder = direct.Recorder(target.device, len(tensors), _coarse.get())
-        return direct.Recording(described, recorder, op.launch_into(recorder, **own))
 
-    def record_with(layouts: Sequence[arguments.Layout], number: Callable[[int], Any]) -> direct.Recording:
-        return record(described := arguments.describe(op, given, layouts, number), _checked(op, described))
-
-    updated = list(given).index(op.updates) if op.updates else None
-    plan = direct.Plan(record(described, own), updated, target.interpreted)
-    return plans.site_for(key, described).add(plan, record_with, tensors, numbers)
+def _record(op: Op, given: dict[str, Any], target: Target, *stand_ins: Any) -> direct.Recording:
+    """`stand_ins` are for `arguments.describe`."""
+    described = arguments.describe(op, given, *stand_ins)
+    recorder = direct.Recorder(target.device, len(described.tensors), _coarse.get())
+    return direct.Recording(described, recorder, op.launch_into(recorder, **_checked(op, described)))
 
 
 def _through_custom_op(op: Op, given: dict[str, Any]) -> Any:
@@ -138,9 +137,12 @@ def call(op: Op, bind: Binder, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         given = bind(args, kwargs)
         if any(map(runtime.is_wrapper, tensors)):
             return custom_ops.call(op, given)
-        if isinstance(outcome := _first_call(op, given, key, tensors, numbers), bool):
-            return fallback.call(op, outcome, **given)
-        addresses, (found, values) = [*map(_address, tensors)], outcome
+        target = _kernels_target(op, described := arguments.describe(op, given))
+        if target is None or not _launches_directly(target):
+            return fallback.call(op, target is not None, **given)
+        record, addresses = functools.partial(_record, op, given, target), [*map(_address, tensors)]
+        plan = direct.Plan(record(), list(given).index(op.updates) if op.updates else None, target.interpreted)
+        found, values = plans.site_for(key, described).add(plan, record, tensors, numbers)
     plan, sizes = found
     if plan.written:
         plan.prepare_writes(sizes, values, tensors, addresses)

@@ -71,7 +71,7 @@ class Site:
             if known != values:
                 if (sizes := choice.measure(*values)) is None:
                     continue
-                choice.latest = values, (found := (choice.plan, Sizes._make(sizes)))
+                choice.latest = values, (found := (choice.plan, Sizes(*sizes)))
             if choice is not choices[0]:
                 self.choices = choice, *(other for other in choices if other is not choice)
             return found
@@ -91,13 +91,13 @@ class Site:
         # The comparison also pins each symbol that has become part of a kernel.
         if [step.kernel for step in recording.recorder.steps] != [step.kernel for step in plan.steps]:
             raise RuntimeError("an op must launch the same kernels whenever it is given the same call")
-        measure = trace.function(tuple(recording.sizes))
+        measure = trace.function(recording.sizes)
         free = list(zip(tensors, self._with(layouts, lambda _: None), strict=True))
         shapes, strides = [x[: t.ndim] for t, x in free], [x[t.ndim : -1] for t, x in free]
         choice = _Choice(plan, runtime.matcher(tensors, shapes, strides), measure)
         self.choices = choice, *self.choices[: MOST_PLANS - 1]
         values = *numbers, *(layouts[i][j] for i, j in self.varying)
-        return (plan, Sizes._make(measure(*values))), values
+        return (plan, Sizes(*measure(*values))), values
 
 
 def site_for(key: Hashable, call: arguments.Call) -> Site:

@@ -10,7 +10,7 @@ class PageTable:
     """Maps a row's key `j` to `slot = pages[line, j // page_size] * page_size + j % page_size`.
 
     Attributes:
-        pages: int32 `[lines, pages per line]`.
+        pages: int32 or int64 `[lines, pages per line]`.
         page_size: Keys per entry. It need not be the cache's page size; multiples of 8 are fastest.
         requests: int32 or int64 `[rows]`, each row's line. Without it, row `i` uses line `i`.
         ratio: Tokens per key. Only `positions=` is affected by it.
@@ -27,7 +27,7 @@ class TokenTable:
     """Maps a row's key `j` to `slot = slots[line, j * ratio] // ratio`.
 
     Attributes:
-        slots: int32 `[lines, tokens per line]`.
+        slots: int32 or int64 `[lines, tokens per line]`.
         requests: int32 or int64 `[rows]`, each row's line. Without it, row `i` uses line `i`.
         ratio: Tokens per key.
     """
@@ -69,7 +69,7 @@ class Rope:
     """Turns the last 64 elements of each vector, as adjacent pairs `(a, b)`, to `(a cos - b sin, a sin + b cos)`.
 
     Attributes:
-        table: float32 `[positions, 64]` with cosine and sine in turn: the real view of a complex table.
+        table: floats `[positions, 64]` with cosine and sine in turn, or the same as `[positions, 32, 2]`.
         positions: int32 or int64; each token's position. One outside the table takes its nearest row.
         ratio: Tokens per key. A position is first rounded down to a multiple of it.
     """
@@ -104,7 +104,7 @@ class Selection:
 class KdaWeights:
     """One KDA layer's parameters, for `H` heads and `C = 3 * H * 128` channels in the order q, k, v.
 
-    Each is float32 or bfloat16.
+    Each is float32, bfloat16 or float16.
 
     Attributes:
         conv: `[C, 4]`; the last tap multiplies the newest token.
@@ -126,8 +126,8 @@ class KdaState:
     """The committed state of every request. Both members may have a leading layer axis.
 
     Attributes:
-        recurrent: float32 or bfloat16 `[slots, H, V, K]`, with `V = K = 128` and K contiguous.
-        conv: bfloat16 `[slots, 3, C]`; the last three raw inputs, oldest first.
+        recurrent: floats `[slots, H, V, K]`, with `V = K = 128` and K contiguous.
+        conv: floats `[slots, 3, C]` or `[slots, C, 3]`; the last three raw inputs, oldest first.
     """
 
     recurrent: Any
@@ -140,7 +140,7 @@ class KdaSnapshots:
 
     Attributes:
         recurrent: `[rows, at least T, H, V, K]`, of the state's dtype.
-        conv: bfloat16 `[rows, at least T, 3, C]`.
+        conv: `[rows, at least T, 3, C]` or `[..., C, 3]`, of the dtype of the state's.
     """
 
     recurrent: Any
@@ -156,7 +156,7 @@ class KdaRing:
         v: Likewise.
         log_decay: float32 `[ring rows, H, L, 128]`.
         beta: float32 `[ring rows, H, L]`; after the sigmoid.
-        conv: bfloat16 `[rows, at least T, 3, C]`, as in `KdaSnapshots`.
+        conv: As in `KdaSnapshots`.
     """
 
     k: Any

@@ -78,9 +78,9 @@ class Draw:
             starts = (requests * capacity).clip(-(2**31), INT_MAX)
             return pk.SlotList(self.index(entries.ravel()), self.index(starts), capacity, ratio), seen
         if kind == "pages":
-            return pk.PageTable(entries.astype(np.int32), size, self.index(requests), ratio), seen
+            return pk.PageTable(self.index(entries), size, self.index(requests), ratio), seen
         tokens = (entries * ratio).clip(-(2**31), INT_MAX).repeat(ratio, 1)
-        return pk.TokenTable(tokens.astype(np.int32), self.index(requests), ratio), seen
+        return pk.TokenTable(self.index(tokens), self.index(requests), ratio), seen
 
     def starts(self, rows, requests):
         """Ascending, and often short of the last row."""
@@ -144,7 +144,7 @@ def _fp4_inputs(d):
     """Also returns the capacity."""
     each, (requests, capacity) = d.one(1, 1, 1, 2, 6, 19), d.grid(2**18, 40, 2**18)
     rows, capacity, ratio = requests * each, -(-capacity // each), d.one(1, 2)
-    heads, page, (layers, options) = d.one(8, 24, 32, 32, 40, 64), d.one(8, 64, 128), d.layer()
+    heads, page, (layers, options) = d.one(4, 8, 21, 32, 32, 40, 64), d.one(8, 64, 128), d.layer()
     if each > 1 and d.one(False, True):
         starts, row = d.starts(rows, requests), np.arange(rows)
         lines = np.where(row < starts[-1], np.searchsorted(starts, row, "right") - 1, row)
@@ -262,6 +262,10 @@ def _kda(d, tokens, layers):
     x = kda_support.problem(
         deal(), tokens, heads=heads, bound=d.one(-5.0, None), pool=pool, layers=layers, seed=d.seed(), **options
     )
+    conv_type = d.one(BF16, BF16, F32)
+    for name in "state", "scratch":
+        conv = np.ascontiguousarray(d.one(np.asarray, np.matrix_transpose)(vars(x)[name].conv), conv_type)
+        x = x.replace(**{name: dataclasses.replace(vars(x)[name], conv=conv)})
     padding = ~np.isin(x.slots, range(pool))
     x.qkv[padding] = x.gate[padding] = x.beta[padding] = np.nan
     return x.replace(slots=d.index(x.slots), beta=x.beta.astype(d.one(BF16, F32))), deal

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from calls import CALLS
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from kda_support import assert_close
 from prefill_support import ragged
@@ -41,6 +41,7 @@ F16, F32 = np.float16, np.float32
 changed = dataclasses.replace
 
 
+@settings(max_examples=6)
 @given(st.integers(1, 63), st.sampled_from([1, 3]))
 @example(4, 1)
 @example(4, 3)

@@ -146,3 +146,11 @@ def test_a_graph_stores_new_keys_past_32_bits_and_jax_stores_in_place():
 def test_a_bad_argument_is_named(ops, changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ops.store_fp4_keys(**dict(cache=np.zeros((1, 544), np.uint8), keys=vectors(0, 2), slots=ints(0, 1)) | changes)
+
+
+def test_a_slot_is_not_overwritten_by_one_that_only_shares_its_low_word(torch_ops):
+    cache, keys, slots = np.zeros((1, 68 * 64), np.uint8), vectors(0, 600), np.full(600, 2**32 + 5)
+    slots[[0, 1, 599]] = 5, 7, 7
+    assert_same(
+        torch_ops.store_fp4_keys(cache, keys, slots), REFERENCE.store_fp4_keys(cache, keys[[0, 599]], ints(5, 7))
+    )

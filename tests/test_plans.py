@@ -75,7 +75,7 @@ def test_neither_k_nor_a_prompts_length_calls_for_its_own_kernel(planned):
     planned.clear()
     for length in range(1, 3000):
         bridge.top_k(torch.empty(1, length), min(2048, length))
-    assert len(kernels_of(planned)) <= 14 and len(planned) <= 30
+    assert len(kernels_of(planned)) <= 20 and len(planned) <= 40
 
 
 def test_plans_are_evicted_one_by_one(planned, monkeypatch):

@@ -38,6 +38,12 @@ def test_a_tracer_records_the_custom_op(tracer):
     assert_same(TRACERS[tracer](select, first)(second), stable_top_k(arrays(second), 4))
 
 
+def test_a_layer_that_ranks_share_is_not_traced_as_if_it_were_whole():
+    given, ranks = tensors(CALLS["select_dense"]), dict(group=lambda x: torch.cat([x, x]), rank=1, world=2)
+    with pytest.raises(RuntimeError, match="with group= is no custom op"):
+        make_fx(lambda q: bridge.select_dense(**given | dict(q=q), **ranks).slots)(given["q"])
+
+
 def test_fake_tensors_give_fake_results_and_a_negated_view_its_own_values():
     real = scores(2, 50)
     bridge.top_k(real, 4)
@@ -131,7 +137,8 @@ def test_pools_that_share_memory_are_refused(implementation):
 
 
 def test_warming_up_leaves_safe_values_in_out():
-    out = torch.full((2, 4), 2**30, dtype=torch.int32, device=DEVICE)
+    with torch.inference_mode():
+        out = torch.full((2, 4), 2**30, dtype=torch.int32, device=DEVICE)
     bridge.warm_up(lambda x: x.gather(1, bridge.top_k(x, 4, out=out).long()), [scores(2, 50)], progress=False)
     assert not out.any()
 

@@ -24,7 +24,7 @@ from support import BF16, E5M2, SMALL_GPU, Ops, arrays, map_arrays, problem, ran
 from test_random import assert_agree, reference
 
 from pallas_kernels import bridge, dispatch
-from pallas_kernels.gpu import interpreter, lanes
+from pallas_kernels.gpu import interpreter, lanes, packed
 from pallas_kernels.gpu.devices import EXAMPLES
 from pallas_kernels.gpu.jax_launcher import JaxLauncher
 from pallas_kernels.gpu.kernel import Buffer, Kernel
@@ -80,6 +80,7 @@ def watch():
         return sys.monitoring.DISABLE
 
     Kernel.trace.cache_clear()
+    packed._bfloat16_values.cache_clear()  # A function whose result is remembered would not be seen to run.
     sys.monitoring.use_tool_id(tool := sys.monitoring.PROFILER_ID, "twins")
     sys.monitoring.register_callback(tool, sys.monitoring.events.PY_START, started)
     sys.monitoring.set_events(tool, sys.monitoring.events.PY_START)

@@ -22,7 +22,7 @@ class Layer:
     @property
     def options(self) -> dict[str, Any]:
         """For our ops. Only XLA ever copies."""
-        return dict(implementation=self.implementation, copy=True)
+        return dict(implementation=self.implementation)
 
     def helper(self, name: str) -> Any:
         """A function from the model's own file."""

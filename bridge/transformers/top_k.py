@@ -28,7 +28,7 @@ class _Best(NamedTuple):
 def _best(scores: Tensor, k: int, dim: int = -1) -> Any:
     """Ascending by index, where torch's descend by score. The models use them as a set."""
     assert dim == -1
-    if not 0 < k < scores.shape[-1] <= checks.MAX_WIDTH:  # Each such `k` would be a kernel of its own.
+    if not 0 < k < scores.shape[-1] <= checks.MAX_WIDTH:
         return (
             scores.topk(k)
             if k < scores.shape[-1]

@@ -40,7 +40,8 @@ def select_blocks(
 
     Args:
         q: bfloat16, float16, float8_e4m3fn or float8_e5m2 `[rows, heads, 128]`.
-        keys: `[slots, 128]` or `[slots, 1, 128]`, of the dtype of `q`, or FP8 under a 16-bit `q`.
+        keys: `[slots, 128]` or `[slots, 1, 128]`, of the dtype of `q`, or FP8 under a 16-bit `q`. Under a
+            `PageTable` they may be `[pages, page_size, 128]`.
         table: Maps each row's keys to slots. It covers at most 16,384 blocks.
         lengths: `[rows]`; the number of visible keys, cut to the capacity. Negative means 0.
         init_blocks: The first this many blocks score 1e30, unless they are local too.

@@ -44,7 +44,7 @@ def store_fp4_keys(
     Slots outside the cache, and `skip_slot`, are skipped. Of several keys for one slot, the last is stored.
 
     Args:
-        norm: Applied first. With it or `rope`, the keys are bfloat16.
+        norm: Applied first.
         rope: Applied next, and followed by the model's first quantiser stage, as in `prepare_fp4_queries`.
         distinct: Promises that no slot is written twice, which saves the search for repeats.
     """
@@ -56,8 +56,8 @@ def prepare_fp4_queries(
 ) -> tuple[jax.Array, jax.Array]:
     """The `q` and `weights` that scoring takes, both bfloat16, from the raw projections.
 
-    `q`, bfloat16 `[rows, heads, 128]`, is turned by `rope` and rounded to what `quantize_fp4` could hold if its scales
-    went down to 2^-126, with ties to even. `weights`, bfloat16 or float32 `[rows, heads]`, is multiplied in float32.
+    `q`, floats `[rows, heads, 128]`, is turned by `rope` and rounded to what `quantize_fp4` could hold if its scales
+    went down to 2^-126, with ties to even. `weights`, floats `[rows, heads]`, is multiplied in float32.
     """
     return transforms.call(writer_op.PREPARE_FP4_QUERIES, **locals())
 
@@ -82,12 +82,12 @@ def fp4_scores(
     A key whose line, table entry or layer lies outside its array is invisible and scores -inf.
 
     Args:
-        q: bfloat16 `[rows, heads, 128]`, with 8, 16, ... or 64 heads.
-        weights: bfloat16 `[rows, heads]`, or float32, which is rounded to that.
+        q: bfloat16 `[rows, heads, 128]`, with up to 64 heads. Other floats are rounded to that.
+        weights: `[rows, heads]`, likewise.
         cache: uint8 `[pages, 68 * P]` or its `[pages, P, 1, 68]` view: `P` payloads of 64 bytes, then `P` scales of 4.
         table: Maps each row's keys to slots. Its capacity is at most 2^21.
         lengths: `[rows]`; the number of visible keys, cut to the capacity. Negative means 0.
-        candidates: int32 `[rows, B]`; score only these blocks of 8 positions. Any id of no visible block is padding.
+        candidates: `[rows, B]`; score only these blocks of 8 positions. Any id of no visible block is padding.
         fill: Write -inf past each length. If False those scores are undefined, and the cost follows the lengths.
         positions: `[rows]`, in place of `lengths`; a token at `position` sees `(position + 1) // table.ratio` keys.
         layer: The index into the cache's leading layer axis, if it has one.

@@ -91,7 +91,7 @@ class Inputs:
         check_pages(self.cache, self.layer)
 
     def context(self, candidates: Buffer | None = None, is_sorted: bool = False) -> Context:
-        lengths = self.positions if self.lengths is None else self.lengths
+        lengths = dataclasses.replace(self.positions if self.lengths is None else self.lengths, any_stride=True)
         return Context(tables.operand(self.table), lengths, self.lengths is None, elementwise(candidates), is_sorted)
 
     def _groups(self, launcher: Launcher) -> groups.Groups:

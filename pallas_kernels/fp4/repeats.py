@@ -11,7 +11,7 @@ from jax import lax
 
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Block
-from pallas_kernels.gpu.memory import Shared
+from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
 
 MOST_KEYS = 1024
@@ -30,12 +30,16 @@ def prepare(block: Block, threads: int) -> None:
     lanes.sync_block()
 
 
-def find(block: Block, threads: int, first: Value, own: Value, total: Value, slot: Callable[[Value], Value]) -> None:
+def find(
+    block: Block, threads: int, first: Value, own: Value, total: Value, slots: Global, slot: Callable[[Value], Value]
+) -> None:
     """Prepares `is_last`, for `own` keys from `first` on. `slot(key)` is negative if nothing is to be stored."""
     links, latest, entries = block.shared.links, block.shared.latest, block.shared.entries
 
     def fetch(start: Value) -> list[Value]:
-        return [slot(first + start + i * threads) for i in range(_BATCH)]
+        """Only the low words, unchecked: few will match."""
+        keys = [first + start + i * threads for i in range(_BATCH)]
+        return [slots.at(key).load(4, where=key < total, other=-1)[0] for key in keys]
 
     first_slots = fetch(own + block.thread)
 
@@ -56,23 +60,23 @@ def find(block: Block, threads: int, first: Value, own: Value, total: Value, slo
 
         return lax.while_loop(lambda state: state[0] >= 0, step, (start, otherwise))[1]
 
-    @lanes.for_each(block.thread, own, threads)
+    @lanes.for_each(threads - 1 - block.thread, own, threads)  # The first threads have the most later keys.
     def _(i: Value) -> None:
         (mine,) = links.load(2 * i)
         entries.store(i, entry := search(mine, _head(block, mine).load(0)[0], lambda entry: entry, i))
         latest.update("max", entry, i)
 
-    def overwrite(its_slot: Value, entry: Value) -> Value:
-        latest.update("max", entry, MOST_KEYS)
-        return its_slot
+    def overwrite(key: Value, done: Value, entry: Value) -> Value:
+        its_slot = slot(first + key)
+        latest.update("max", entry, MOST_KEYS, where=its_slot >= 0)
+        return lanes.pick(its_slot >= 0, its_slot, done)
 
     def look_up(start: Value, carry: tuple[list[Value], Value]) -> tuple[list[Value], Value]:
         """A thread skips the slot that it last overwrote, or padding would have all threads update one word."""
-        (slots, done), following = carry, fetch(start + _BATCH * threads)
-        for its_slot, (head,) in zip(slots, [_head(block, x).load(0) for x in slots], strict=True):
-            done = search(
-                its_slot, lanes.pick(its_slot != done, head, -1), functools.partial(overwrite, its_slot), done
-            )
+        (words, done), following = carry, fetch(start + _BATCH * threads)
+        for i, (word, (head,)) in enumerate(zip(words, [_head(block, x).load(0) for x in words], strict=True)):
+            meet = functools.partial(overwrite, start + i * threads, done)
+            done = search(word, lanes.pick(word != done, head, -1), meet, done)
         return following, done
 
     lanes.repeat(own + block.thread, total - first, _BATCH * threads, look_up, (first_slots, lanes.i32(-1)))

@@ -103,7 +103,7 @@ def store_keys(
         share.store_codes(page.advance(within, PAYLOAD_BYTES), scales, x, ties, exists & (slot >= 0))
 
     if not distinct:
-        repeats.find(block, THREADS, part.first, part.count, part.total, slot_of)
+        repeats.find(block, THREADS, part.first, part.count, part.total, slots, slot_of)
     part.for_each(store)
 
 

@@ -42,6 +42,8 @@ class Buffer:
     """The address modulo 16."""
     handle: Any = None
     """The launcher's own reference to the memory."""
+    any_stride: bool = False
+    """For a vector of indices: the stride is passed even if it is 1, which costs a little and saves a second kernel."""
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: Any, handle: Any = None) -> "Buffer":
@@ -273,14 +275,13 @@ class Launcher(abc.ABC):
                 return size(x.value) if isinstance(x, Size) else x
             access = accesses.get(x, "read")
             buffers[access].append(x)
-            # Indices are taken one at a time, so no stride or alignment of theirs is worth a kernel of its own.
-            is_index = x.dtype.name in ("int32", "int64")
-            is_vector, item = is_index and x.ndim < 2, x.dtype.itemsize
+            # Indices are taken one at a time, so their every stride and alignment is not worth a kernel of its own.
+            is_index, item = x.dtype.name in ("int32", "int64"), x.dtype.itemsize
             strides = [size(stride * item) for stride in x.strides[:-1]]
             for stride in x.strides[-1:]:
-                is_fixed = not is_vector and x.unit_stride
+                is_fixed = not x.any_stride and x.unit_stride
                 strides.append(item if is_fixed else size(stride * item) if is_index else stride * item)
-            aligned = not (is_vector or (is_index and access != "read")) and x.aligned
+            aligned = not (is_index and (x.ndim < 2 or access != "read")) and x.aligned
             return _Layout(x.dtype, tuple(map(size, x.shape)), tuple(strides), aligned, access)
 
         self._check(body.__name__, grid, cluster, sum(shared.values()))

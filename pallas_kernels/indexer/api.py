@@ -90,7 +90,7 @@ def select_from_candidates(
     """A consumer layer: each row's best `k` among the visible keys of its candidate blocks.
 
     Args:
-        candidates: Required: int32 `[rows, B]` block ids in any order. Any id of no visible block is padding.
+        candidates: Required: `[rows, B]` block ids in any order. Any id of no visible block is padding.
         is_sorted: Promises distinct ascending ids with the padding last, as `select_and_publish` gives; saves a kernel.
     """
     return dispatch.across_ranks(sharding.select, op.SELECT_FROM_CANDIDATES, **locals())

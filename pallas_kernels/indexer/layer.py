@@ -48,14 +48,16 @@ class Layer:
             return
         scratch, jobs = self.scratch, 1 if published is None else 2
         is_coarse = self.inputs.is_coarse(launcher)
-        budget = self.memory_budget or (tiling.PREFILL_BUDGET if is_coarse else tiling.DEFAULT_BUDGET)
+        budget = self.memory_budget or (
+            tiling.PREFILL_BUDGET if is_coarse and launcher.passes_sizes else tiling.DEFAULT_BUDGET
+        )
         tiled = is_coarse or self.world > 1 or self.rows > scratch.fitting(budget)
         if tiled and self.rows:
             rows = grid = scratch.tile(self.rows, budget)
-            chosen = config.for_many_rows(launcher, self.k)
+            chosen, k = config.for_many_rows(launcher, self.k)
         else:
             rows, grid = self.rows, out_rows
-            chosen = config.for_decode(launcher, rows * jobs, scratch.width, self.k)
+            chosen, k = config.for_decode(launcher, rows * jobs, scratch, self.k)
         if self.memory_budget:
             launcher.reserve(scratch.reserved(self.rows, self.memory_budget))
         scores = launcher.empty((rows, scratch.width), "int16")
@@ -78,7 +80,7 @@ class Layer:
                 )
                 context = dataclasses.replace(context, candidates=lists, lists_are_scratch=True)
             self.inputs.score(
-                launcher, context, scores, best, window=window, width=config.width_class(launcher, scratch.width)
+                launcher, context, scores, best, window=window, width=config.width_class(launcher, scratch)
             )
             launcher.launch(
                 kernels.select_positions,
@@ -88,7 +90,7 @@ class Layer:
                     scores=scores,
                     block_maxima=best,
                     out=out,
-                    k=Size(self.k),
+                    k=k,
                     config=chosen,
                     published=published,
                     num_candidates=self.num_candidates,

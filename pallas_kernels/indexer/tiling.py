@@ -9,7 +9,7 @@ from pallas_kernels.gpu.kernel import bucket
 
 DEFAULT_BUDGET = 2**31
 PREFILL_BUDGET = 2**29
-"""Its tiles are large enough to fill the GPU, and a long prompt soon stops asking for more."""
+"""From torch. Its tiles are large enough to fill the GPU, and a long prompt soon stops asking for more."""
 MOST_ROWS = 4096
 """In a tile. Every block of a scorer looks at all of a tile's lengths."""
 

@@ -30,9 +30,10 @@ def kda_verify(
     """Takes `T` speculative tokens of `N` requests through a KDA layer, leaving the committed state as it is.
 
     Args:
-        qkv: bfloat16 `[N, T, 3 * H * 128]`, raw projections; `T` is from 1 to 16.
+        qkv: bfloat16 `[N, T, 3 * H * 128]`, raw projections; `T` is from 1 to 16. If they are float16, read that for
+            bfloat16 in the gates, the rounding, the ring and the output.
         gate: bfloat16 `[N, T, H, 128]`, the raw decay gate.
-        beta: bfloat16 or float32 `[N, T, H]`, the update's logit.
+        beta: floats `[N, T, H]`, the update's logit.
         slots: `[N]`; each request's slot in `state`. One outside the pool is padding: it writes nothing and outputs 0.
         scratch: Receives what `kda_commit` needs to accept any prefix of the tokens.
         lower_bound: The log decay is `lower_bound * sigmoid(exp(a_log) * z)` with `z = gate + dt_bias`; if None, it is

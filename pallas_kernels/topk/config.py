@@ -38,7 +38,7 @@ class Config:
     @property
     def direct(self) -> int:
         """Rows up to this length are ranked without their maxima."""
-        return self.resident * self.cluster
+        return max(self.resident * self.cluster, self.group * self.most_k)
 
 
 def _rows_per_multiprocessor(device: Device, rows: int) -> float:

@@ -89,7 +89,8 @@ def _launch(
     windows = kernels.Windows(scores, lengths, starts, table and tables.operand(table))
     if chosen.group and not chosen.fused:
         best = launch_maxima(launcher, windows, shape, group=chosen.group, direct=chosen.direct, skewed=True)
-    operands = dict(windows=windows, best=best, offsets=offsets, outputs=outputs, k=Size(k), config=chosen)
+    passed_k = k if k == chosen.most_k else Size(k)  # The usual ones are powers of two, and faster if fixed.
+    operands = dict(windows=windows, best=best, offsets=offsets, outputs=outputs, k=passed_k, config=chosen)
     launcher.launch(kernels.top_k, operands, writes=outputs, grid=output_rows(*outputs), **select.resources(chosen))
 
 

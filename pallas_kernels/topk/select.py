@@ -62,7 +62,7 @@ def select(
 ) -> None:
     """Calls `finish` in each block that took part. `maxima`, unless fused, counts groups from the scores' base."""
     key_format = cut.KeyFormat.of(scores.dtype.name, scores.ceiling)
-    grouped = bool(config.group) and scores.end > lanes.greatest(config.direct, config.group * k)
+    grouped = bool(config.group) and scores.end > config.direct
     length = lanes.pick(grouped, lanes.divide_up(scores.end, config.group or 1), scores.end)
     alone, most_k, stretch = config.resident, config.most_k, -(-config.most_k // config.cluster)
     spread = config.cluster > 1 and (scores.end if config.fused else length) > alone
@@ -94,9 +94,7 @@ def select(
                 return low, team.either(deal, lambda: groups.count) * per_group
 
             floor, count = lax.cond(grouped, best_groups, lambda: (lanes.i32(LOWEST), count))
-            bound = max(
-                most(max(config.direct, config.group * most_k)), (stretch if config.fused else most_k) * per_group
-            )
+            bound = max(most(config.direct), (stretch if config.fused else most_k) * per_group)
 
         def octet_of(index: Value) -> Value:
             if not config.group:
