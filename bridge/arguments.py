@@ -47,23 +47,24 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else getattr(torch, jnp.dtype(dtype).name)
 
 
+def _convert(name: str, x: Any, tensor: Callable[[str, torch.Tensor], Any], number: Callable[[int], Any]) -> Any:
+    # No closure: one that calls itself is a cycle, which would keep the tensors until the next garbage collection.
+    if isinstance(x, torch.Tensor):
+        return tensor(name, x)
+    if type(x) in _RECORDS:
+        return type(x)(**{field: _convert(f"{name}.{field}", y, tensor, number) for field, y in vars(x).items()})
+    if type(x) is tuple:
+        return tuple(_convert(f"{name}[{i}]", y, tensor, number) for i, y in enumerate(x))
+    if isinstance(x, jax.Array | np.ndarray | list):
+        raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
+    return number(x) if type(x) is int else x.item() if isinstance(x, np.generic) else x
+
+
 def convert(
     arguments: dict[str, Any], tensor: Callable[[str, torch.Tensor], Any], number: Callable[[int], Any] = int
 ) -> dict[str, Any]:
     """Replaces each tensor with `tensor(its name, it)`, and each int with `number(it)`, in the order of `outline`."""
-
-    def walk(name: str, x: Any) -> Any:
-        if isinstance(x, torch.Tensor):
-            return tensor(name, x)
-        if type(x) in _RECORDS:
-            return type(x)(**{field: walk(f"{name}.{field}", value) for field, value in vars(x).items()})
-        if type(x) is tuple:
-            return tuple(walk(f"{name}[{i}]", value) for i, value in enumerate(x))
-        if isinstance(x, jax.Array | np.ndarray | list):
-            raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
-        return number(x) if type(x) is int else x.item() if isinstance(x, np.generic) else x
-
-    return {name: walk(name, x) for name, x in arguments.items()}
+    return {name: _convert(name, x, tensor, number) for name, x in arguments.items()}
 
 
 @dataclasses.dataclass(frozen=True)

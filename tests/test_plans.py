@@ -1,8 +1,11 @@
 """The host's side of a call: few kernels for any traffic, and few plans."""
 
+import gc
 import operator
 import threading
+import weakref
 
+import jax
 import pytest
 import torch
 from calls import CALLS
@@ -153,3 +156,16 @@ def test_a_thread_that_needs_no_compiling_does_not_wait(monkeypatch):
         (thread := threading.Thread(target=loading.load, args=([("loaded", 0)],))).start()
         thread.join(20)
         assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_first_call_holds_no_tensor_until_the_next_garbage_collection(planned, name):
+    gc.disable()
+    try:
+        given = tensors(CALLS[name], "cpu")
+        results = getattr(bridge, name)(**given)
+        held = [weakref.ref(x) for x in jax.tree.leaves((given, results)) if torch.is_tensor(x)]
+        del given, results
+        assert not any(x() is not None for x in held)
+    finally:
+        gc.enable()

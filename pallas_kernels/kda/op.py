@@ -84,6 +84,7 @@ def _step(
             layer=scalars.operand(layer),
             out=out,
             channels_first=_channels_first(state, scratch),
+            is_one_request=bool(requests.count == 1),
             config=chosen,
         ),
         writes=[out],

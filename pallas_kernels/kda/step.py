@@ -43,6 +43,7 @@ def kda_step(
     layer: Any,
     out: Global,
     channels_first: tuple[bool, bool],
+    is_one_request: bool,
     config: Config,
 ) -> None:
     """Without `scratch` the arrays have no token axis, and the state is updated in place."""
@@ -54,7 +55,7 @@ def kda_step(
     clustered = parts_meet(norm, scratch) and config.parts > 1
     unit = block.index if clustered else lanes.divide(block.index, config.parts)
     part = block.rank if clustered else block.index & (config.parts - 1)
-    request = lanes.divide(unit, inputs.heads)
+    request = 0 if is_one_request else lanes.divide(unit, inputs.heads)  # Knowing it saves 4% of so short a kernel.
     head = unit - request * inputs.heads
     share = recurrence.Share.of(config, state.recurrent.dtype, part, block.thread)
     preparer = tokens.Preparer(block, config, inputs, head, part)

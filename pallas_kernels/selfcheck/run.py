@@ -1,6 +1,6 @@
 """Runs the cases and reports on them. The references run on the CPU, which shares no toolchain with the kernels."""
 
-import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -31,9 +31,8 @@ def _complaint(name: str, got: list[np.ndarray], want: list[np.ndarray]) -> str 
 
 
 def _microseconds(framework: Framework, call: Callable[[], Any], repeats: int) -> float:
-    began = time.perf_counter()
-    framework.wait([call() for _ in range(repeats)])
-    return 1e6 * (time.perf_counter() - began) / repeats
+    """The quickest call, since other threads are still working out the references."""
+    return 1e6 * min(timeit.repeat(lambda: framework.wait(call()), number=1, repeat=repeats))
 
 
 def _verdict(framework: Framework, name: str, arguments: dict[str, Any], want: Future[Any], repeats: int) -> str:
