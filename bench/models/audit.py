@@ -105,6 +105,7 @@ class Audit:
                 return result.copy_(picks)
         return ours()
 
+    @torch.inference_mode()  # SGLang runs some steps in this mode and some not, and only in it can all add to a count.
     def _count(self, what: str, agreed: Tensor, total: Tensor) -> None:
         if what not in self.counts:  # SGLang runs a step before it captures it, so this is never in a graph.
             self.counts[what] = agreed.new_zeros(2)
