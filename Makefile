@@ -17,22 +17,23 @@ check: uv
 	$(RUN) --no-dev python -m pallas_kernels check
 
 test: uv
-	$(DEVELOP) python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(DEVELOP) python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 	$(if $(NEW_DRIVER),$(DEVELOP) python -m pytest -m alone)
 
 sanitize: uv
-	$(DEVELOP) python tests/sanitize.py
+	$(DEVELOP) python -m tests.sanitize
 
 # What needs more downloads: SGLang, with the torch, Transformers and JAX that go with it, and installing the package.
 BESIDE := .tools/beside-sglang
-TEST_BESIDE := JAX_PLATFORMS=cpu CUDA_VISIBLE_DEVICES= PALLAS_KERNELS_UV=$(UV) $(BESIDE)/bin/python -m pytest -n 2
+TEST_BESIDE := JAX_PLATFORMS=cpu CUDA_VISIBLE_DEVICES= PALLAS_KERNELS_UV=$(UV) $(BESIDE)/bin/python -m pytest -n 2 --dist worksteal
 compat: uv
 	$(UV) venv --quiet --clear --python 3.12 $(BESIDE)
 	$(UV) pip install --quiet --no-config --python $(BESIDE) --editable . --group offline -r tests/beside-sglang.txt
 	$(UV) pip install --quiet --no-config --python $(BESIDE) --no-deps sglang==1.0.1
 	$(UV) pip list --quiet --python $(BESIDE) | grep -E '^(jax|sglang|torch|transformers) '
-	$(TEST_BESIDE) $(patsubst %,tests/test_%.py,sglang_plugin sglang transformers bridge custom_ops dlpack install silent_faults)
-	$(TEST_BESIDE) tests/test_compile.py tests/test_architectures.py tests/test_loading.py tests/test_toolchain.py \
+	$(TEST_BESIDE) tests/bridge/sglang tests/bridge/transformers tests/test_install.py tests/test_silent_faults.py \
+		$(patsubst %,tests/bridge/test_%.py,bridge custom_ops dlpack) tests/gpu/test_tiles.py
+	$(TEST_BESIDE) tests/test_compile.py tests/test_architectures.py tests/bridge/test_loading.py tests/gpu/test_toolchain.py \
 		-k '(spills and sm90 and not more) or nothing_but or sm100 and not spills or tensors_device or launcher or launched'
 
 lint: uv

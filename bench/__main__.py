@@ -9,7 +9,9 @@ import re
 from rich.console import Console
 from rich.progress import Progress
 
-from bench import cases, chart, peers, ranks, report, runner, serving, startup
+from bench import cases, chart, peers, report, runner
+from bench.blocks import ranks
+from bench.indexer import serving, startup
 
 
 def _arguments() -> argparse.Namespace:

@@ -4,8 +4,14 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from bench import blocks, growth, indexer, inputs, kda, prefill, writer
+from bench import growth, inputs
+from bench.blocks import cases as blocks
+from bench.fp4 import writer
+from bench.indexer import cases as indexer
+from bench.indexer import prefill
+from bench.kda import cases as kda
 from bench.task import Case
+from bench.topk import cases as topk
 
 GROUPS: dict[str, Callable[..., Case]] = {
     "step": indexer.step,
@@ -15,8 +21,8 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "prefill within 256 MiB": prefill.budgeted,
     "store": writer.store,
     "queries": writer.queries,
-    "top-k": indexer.top_k,
-    "top-k, other rows": indexer.top_k,
+    "top-k": topk.top_k,
+    "top-k, other rows": topk.top_k,
     "blocks": blocks.select,
     "blocks, other shapes": blocks.select,
     "blocks, drafts": blocks.select,

@@ -55,7 +55,7 @@ def slots(x: Layer, scores: torch.Tensor, blocks: torch.Tensor | None = None) ->
         listed.scatter_(1, blocks.long() + 1, True)
         scores = scores.masked_fill(~listed[:, 1:].repeat_interleave(8, 1), -math.inf)
     positions, table = stable_top_k(scores, K).long(), x.tokens
-    return torch.where(positions >= 0, table.slots[table.requests[:, None], positions * table.ratio] // table.ratio, -1)
+    return torch.where(positions >= 0, table.slots[x.requests[:, None], positions * table.ratio] // table.ratio, -1)
 
 
 def published(x: Layer, scores: torch.Tensor) -> torch.Tensor:

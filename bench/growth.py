@@ -7,8 +7,14 @@ from typing import Any
 import torch
 
 import pallas_kernels as pk
-from bench import blocks, indexer, inputs, kda, prefill, writer
+from bench import inputs
+from bench.blocks import cases as blocks
+from bench.fp4 import writer
+from bench.indexer import cases as indexer
+from bench.indexer import prefill
+from bench.kda import cases as kda
 from bench.task import Case, Task
+from bench.topk import cases as topk
 from pallas_kernels import bridge
 
 SIZES = {"usual": (1, 1), "10x rows": (10, 1), "10x context": (1, 10)}
@@ -82,7 +88,7 @@ def _fp4(task: str) -> Callable[[int, int], Case]:
 
 
 WITH_CONTEXT: dict[str, Callable[[int, int], Case]] = {
-    "top_k": lambda rows, context: indexer.top_k(512, 32 * rows, _CONTEXT * context, "normal"),
+    "top_k": lambda rows, context: topk.top_k(512, 32 * rows, _CONTEXT * context, "normal"),
     "best_candidates": lambda rows, context: _best_candidates(32 * rows, _CONTEXT * context),
     "fp4_scores": _fp4("scores"),
     "select_dense": _fp4("dense layer"),

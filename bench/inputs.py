@@ -19,11 +19,16 @@ class Layer:
     q: Any
     weights: Any
     cache: Any
-    pages: pk.PageTable
-    tokens: pk.TokenTable
+    pages: pk.PageTable[Any]
+    tokens: pk.TokenTable[Any]
     row_pages: Any
     """The page table with a line per row, which SGLang's selectors take."""
     lengths: Any
+
+    @property
+    def requests(self) -> Any:
+        """Each row's line of both tables."""
+        return self.tokens.requests
 
     def arguments(self, tokens: bool = False) -> tuple[Any, Any, Any, Any, Any]:
         return self.q, self.weights, self.cache, self.tokens if tokens else self.pages, self.lengths

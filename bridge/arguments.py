@@ -1,16 +1,17 @@
 """Walks an op's arguments, which hold tensors directly, in records or in tuples."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.typing import DTypeLike
 
 from pallas_kernels import axes, records
-from pallas_kernels.gpu.kernel import Buffer
+from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.op import Op
 
 type Layout = tuple[int, ...]
@@ -20,7 +21,7 @@ _TENSOR = torch.Tensor
 _RECORDS = frozenset(x for x in vars(records).values() if dataclasses.is_dataclass(x))
 
 
-def outline(values: Any, key: list[Any], tensors: list[torch.Tensor], numbers: list[int]) -> None:
+def outline(values: Iterable[Any], key: list[object], tensors: list[torch.Tensor], numbers: list[int]) -> None:
     """Appends each tensor and int to its list, and all else, with its place, to `key`. Runs on every call."""
     for x in values:
         if (kind := type(x)) is _TENSOR:
@@ -43,11 +44,14 @@ def outline(values: Any, key: list[Any], tensors: list[torch.Tensor], numbers: l
             key += len(tensors), kind, x
 
 
-def torch_dtype(dtype: Any) -> torch.dtype:
+def torch_dtype(dtype: torch.dtype | DTypeLike) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else getattr(torch, jnp.dtype(dtype).name)
 
 
-def _convert(name: str, x: Any, tensor: Callable[[str, torch.Tensor], Any], number: Callable[[int], Any]) -> Any:
+type _ForTensors = Callable[[str, torch.Tensor], object]
+
+
+def _convert(name: str, x: object, tensor: _ForTensors, number: Callable[[int], int]) -> object:
     # No closure: one that calls itself is a cycle, which would keep the tensors until the next garbage collection.
     if isinstance(x, torch.Tensor):
         return tensor(name, x)
@@ -60,9 +64,7 @@ def _convert(name: str, x: Any, tensor: Callable[[str, torch.Tensor], Any], numb
     return number(x) if type(x) is int else x.item() if isinstance(x, np.generic) else x
 
 
-def convert(
-    arguments: dict[str, Any], tensor: Callable[[str, torch.Tensor], Any], number: Callable[[int], Any] = int
-) -> dict[str, Any]:
+def convert(arguments: dict[str, Any], tensor: _ForTensors, number: Callable[[int], int] = int) -> dict[str, Any]:
     """Replaces each tensor with `tensor(its name, it)`, and each int with `number(it)`, in the order of `outline`."""
     return {name: _convert(name, x, tensor, number) for name, x in arguments.items()}
 
@@ -88,7 +90,7 @@ def layout(x: torch.Tensor) -> Layout:
 
 
 def describe(
-    op: Op, given: dict[str, Any], layouts: Sequence[Layout] | None = None, number: Callable[[int], Any] = int
+    op: Op, given: dict[str, Any], layouts: Sequence[Layout] | None = None, number: Callable[[int], int] = int
 ) -> Call:
     """`layouts` stand in for the tensors' own."""
     names, tensors, buffers = [], list[torch.Tensor](), list[Buffer]()

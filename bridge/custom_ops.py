@@ -17,6 +17,7 @@ import jax
 import torch
 
 from pallas_kernels.bridge import arguments, runtime
+from pallas_kernels.gpu.buffer import span
 from pallas_kernels.op import Op, returned
 from pallas_kernels.records import Selection
 
@@ -28,7 +29,8 @@ def _alternatives(annotation: Any) -> list[Any]:
     annotation = getattr(annotation, "__value__", annotation)
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return [x for member in typing.get_args(annotation) for x in _alternatives(member)]
-    return [str if typing.get_origin(annotation) is typing.Literal else annotation]
+    origin = typing.get_origin(annotation)
+    return [str if origin is typing.Literal else origin or annotation]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +90,8 @@ def _arrange(op: Op, given: dict[str, Any], tensors: list[Any]) -> Any:
 def _refuse_mixed_views(name: str, pools: list[torch.Tensor]) -> None:
     """Torch cannot compile a graph that writes to interleaved inputs of two dtypes, and would not say what to do."""
 
-    def extent(x: torch.Tensor) -> tuple[Any, Any]:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.storage_offset() * x.itemsize, (x.storage_offset() + last + 1) * x.itemsize
+    def extent(x: torch.Tensor) -> tuple[int | torch.SymInt, int | torch.SymInt]:
+        return x.storage_offset() * x.itemsize, (x.storage_offset() + span(x.shape, x.stride())) * x.itemsize
 
     inputs = runtime.graph_inputs() if pools else []
     for pool in (x for x in inputs if any(x is pool for pool in pools)):
@@ -175,7 +176,7 @@ def register(
 def call(op: Op, given: dict[str, Any]) -> Any:
     """What `torch.compile` traces in place of a launch."""
     custom, overloads = REGISTRY[op.name], getattr(torch.ops.pallas_kernels, op.name)
-    if "world" in given and not any(x.name == "world" for x in custom.arguments):
+    if given.get("world", 1) != 1 and not any(x.name == "world" for x in custom.arguments):
         raise RuntimeError(f"{op.name} with group= is no custom op, and so cannot be traced; call it outside the trace")
     if (results := given["out"]) is not None:
         overloads.out(*custom.flatten(given))

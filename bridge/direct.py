@@ -10,12 +10,15 @@ from typing import Any
 
 import jax
 import torch
+from jax.typing import DTypeLike
 
 from pallas_kernels.bridge import arguments, loading, overlap, runtime
 from pallas_kernels.gpu import driver
+from pallas_kernels.gpu.buffer import Buffer, bucket
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.interpreter import interpret
-from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher, bucket
+from pallas_kernels.gpu.kernel import Kernel
+from pallas_kernels.gpu.launcher import Launcher
 from pallas_kernels.gpu.machine import Region
 
 _SCRATCH_ALIGNMENT = 256
@@ -46,7 +49,7 @@ class Recorder(Launcher):
     def reserve(self, scratch_bytes: int) -> None:
         self.reserved = scratch_bytes
 
-    def empty(self, shape: Sequence[int], dtype: Any) -> Buffer:
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
         self.allocated.append(Buffer.dense(shape, dtype, self.tensors + len(self.allocated)))
         return self.allocated[-1]
 
@@ -81,7 +84,7 @@ class Sizes:
 class Recording:
     call: arguments.Call
     recorder: Recorder
-    out: Any
+    out: object
 
     @property
     def results(self) -> list[Buffer]:
@@ -102,7 +105,7 @@ class Recording:
         return launches, shapes, tuple(offsets), spans, total, recorder.reserved
 
 
-def _assembler(results: Any) -> Callable[[list[Any]], Any]:
+def _assembler(results: object) -> Callable[[list[torch.Tensor]], object]:
     """Gives a call's tensors the structure of its results."""
     if isinstance(results, Buffer):
         return operator.itemgetter(results.handle)
@@ -118,14 +121,13 @@ def _assembler(results: Any) -> Callable[[list[Any]], Any]:
 class Plan:
     """The allocations and launches of an op, for one kind of call. It holds no tensor."""
 
-    def __init__(self, recording: Recording, updated: int | None, interpreted: bool) -> None:
-        """`updated` is the place among the call's arguments of the one that the op updates."""
+    def __init__(self, recording: Recording, interpreted: bool) -> None:
         call, self.steps, self.interpreted = recording.call, recording.recorder.steps, interpreted
         self.device, self.index, self.names, self.written = call.device, call.device.index, call.names, call.written
-        self.assemble, self.updated = _assembler(recording.out), updated
+        self.assemble = _assembler(recording.out)
         self.dtypes = [arguments.torch_dtype(x.dtype) for x in recording.results]
         self._given_results = [x.handle for x in jax.tree.leaves(call.arguments["out"])]
-        self._apart: set[tuple[Any, ...]] = set()
+        self._apart: set[tuple[int, ...]] = set()
 
     @property
     def kernels(self) -> list[tuple[Kernel, int]]:
@@ -142,7 +144,9 @@ class Plan:
             launches.append((loading.entries[key], struct.Struct(f"{len(handles) + 1}Q").pack, pick))
         return launches  # type: ignore[return-value]
 
-    def prepare_writes(self, sizes: Sizes, values: tuple[int, ...], tensors: list[Any], addresses: list[int]) -> None:
+    def prepare_writes(
+        self, sizes: Sizes, values: tuple[int, ...], tensors: list[torch.Tensor], addresses: list[int]
+    ) -> None:
         """`values` determine `sizes`. Servers use the same memory again and again, so a placement is examined once."""
         if (placement := (*addresses, *values)) not in self._apart:
             overlap.check(self.names, tensors, addresses, sizes.spans, self.written)
@@ -151,7 +155,7 @@ class Plan:
             self._apart.add(placement)
         runtime.note_written([tensors[i] for i in self.written])
 
-    def pretend(self, sizes: Sizes, tensors: list[Any]) -> Any:
+    def pretend(self, sizes: Sizes, tensors: list[torch.Tensor]) -> object:
         """The results, as zeros."""
         with torch.inference_mode():  # In which any tensor may be written.
             for i in self._given_results:
@@ -161,7 +165,9 @@ class Plan:
             tensors + [torch.zeros(shape, dtype=dtype, device=self.device) for (shape, _), dtype in new]
         )
 
-    def _allocate(self, empty: Callable[..., Any], sizes: Sizes, tensors: list[Any], addresses: list[int]) -> Any:
+    def _allocate(
+        self, empty: Callable[..., torch.Tensor], sizes: Sizes, tensors: list[torch.Tensor], addresses: list[int]
+    ) -> torch.Tensor | None:
         """Returns the scratch, for the caller to hold until it has launched."""
         scratch = empty((sizes.scratch_bytes,), (1,), torch.uint8) if sizes.scratch_bytes else None
         for (shape, strides), dtype in zip(sizes.results, self.dtypes):  # noqa: B905 - a keyword would double its cost
@@ -171,7 +177,7 @@ class Plan:
             addresses += map(scratch.data_ptr().__add__, sizes.offsets)
         return scratch
 
-    def __call__(self, sizes: Sizes, tensors: list[Any], addresses: list[int]) -> Any:
+    def __call__(self, sizes: Sizes, tensors: list[torch.Tensor], addresses: list[int]) -> object:
         if self.interpreted:
             _scratch = self._allocate(
                 lambda shape, _, dtype: torch.empty(shape, dtype=dtype), sizes, tensors, addresses
@@ -193,4 +199,4 @@ class Plan:
         for step, (grid, passed) in zip(self.steps, sizes.launches, strict=True):
             buffers = step.inputs + step.outputs
             regions = [Region(addresses[x.handle], sizes.spans[x.handle], x in step.outputs) for x in buffers]
-            interpret(step.kernel, grid, [*passed, *(region.address for region in regions)], regions)
+            interpret(step.kernel, grid, passed, regions)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,10 +15,7 @@ from pallas_kernels import checks
 from pallas_kernels.bridge import arguments, custom_ops, direct, fallback, gradients, memory, overlap, plans, runtime
 from pallas_kernels.dispatch import Target, forced_target
 from pallas_kernels.gpu import plugin
-from pallas_kernels.op import Implementation, Op, choose, returned
-
-type Binder = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
-"""Names a call's arguments, in the order in which they were passed, and appends the defaults."""
+from pallas_kernels.op import Implementation, Op, choose, members, returned
 
 _planned: contextvars.ContextVar[list[direct.Plan] | None] = contextvars.ContextVar("planned", default=None)
 _coarse = contextvars.ContextVar("coarse", default=False)
@@ -38,7 +35,7 @@ def planning() -> Iterator[list[direct.Plan]]:
 
 @contextlib.contextmanager
 def coarsely(wanted: bool = True) -> Iterator[None]:
-    """Top-k and the indexer layers use a few kernels for all shapes; see `topk/tiling.py`."""
+    """Top-k and the indexer layers use a few kernels for all shapes; see `topk/coarse.py`."""
     token = _coarse.set(wanted)
     try:
         yield
@@ -51,14 +48,15 @@ def target_of(device: torch.device) -> Target | None:
     return forced_target.get() or (Target(runtime.describe_device(device.index)) if is_nvidia else None)
 
 
-def _direct_obstacle(target: Target) -> str | None:
-    return None if target.interpreted else plugin.obstacle()
+def direct_obstacle(target: Target | None) -> str | None:
+    """Why this installation cannot launch directly, or None if it can."""
+    return None if target and target.interpreted else plugin.obstacle()
 
 
 def obstacle_on(device: torch.device) -> str | None:
     """Why the kernels cannot be launched directly on tensors of a device, or None if they can."""
     target = target_of(device)
-    return _kernel_obstacle(target, device) or (_direct_obstacle(target) if target else None)
+    return _kernel_obstacle(target, device) or (direct_obstacle(target) if target else None)
 
 
 def _kernel_obstacle(target: Target | None, device: torch.device) -> str | None:
@@ -85,12 +83,13 @@ def _kernels_target(op: Op, described: arguments.Call) -> Target | None:
     """Checks a call. None if it is to use XLA."""
     _checked(op, described)
     _check_overlap(described)
-    obstacle = _kernel_obstacle(target := target_of(described.device), described.device)
+    target = target_of(described.device)
+    obstacle = op.obstacle_on(target.device) if target else _kernel_obstacle(None, described.device)
     return target if choose(op, described.arguments["implementation"], obstacle) == "pallas" else None
 
 
 def _launches_directly(target: Target) -> bool:
-    if obstacle := _direct_obstacle(target):
+    if obstacle := direct_obstacle(target):
         warnings.warn(f"{obstacle}, so calls go through DLPack: slower, and not in CUDA graphs", stacklevel=4)
         return False
     memory.warn_if_reserved()
@@ -111,20 +110,20 @@ def _through_custom_op(op: Op, given: dict[str, Any]) -> Any:
     return custom_ops.call(op, given)
 
 
-def _as_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return kwargs
+def run[Call](op: Op[Call], record: Call, out: object, implementation: Implementation, copy: bool) -> Any:
+    return call(op, dict(members(record), out=out, implementation=implementation, copy=copy))
 
 
-def call(op: Op, bind: Binder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A kind of call that has been seen before is neither bound nor checked."""
+def call(op: Op, given: dict[str, Any]) -> Any:
+    """`given` has `out`, `implementation` and `copy` too. A kind of call that has been seen before is not checked."""
     if torch.compiler.is_compiling() or runtime.is_watched():
-        return _through_custom_op(op, bind(args, kwargs))
-    passed, outline = (*args, *kwargs.values()), [op, forced_target.get(), _coarse.get(), *kwargs]
+        return _through_custom_op(op, given)
+    outline: list[object] = [op, forced_target.get(), _coarse.get(), *given]
     tensors: list[torch.Tensor] = []
     numbers: list[int] = []
-    arguments.outline(passed, outline, tensors, numbers)
+    arguments.outline(given.values(), outline, tensors, numbers)
     if runtime.any_requires_grad(*tensors) and torch.is_grad_enabled():
-        return gradients.call(op, bind(args, kwargs), tensors, functools.partial(call, op, _as_given, ()))
+        return gradients.call(op, given, tensors, functools.partial(call, op))
     key, found = (*outline, *map(_axes, tensors)), None
     try:
         site = plans.sites.get(key)
@@ -134,14 +133,13 @@ def call(op: Op, bind: Binder, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         addresses = [*map(_address, tensors)]
         found = site.find(values := site.read(numbers, tensors, addresses), tensors, addresses)
     if not found:
-        given = bind(args, kwargs)
         if any(map(runtime.is_wrapper, tensors)):
             return custom_ops.call(op, given)
         target = _kernels_target(op, described := arguments.describe(op, given))
         if target is None or not _launches_directly(target):
             return fallback.call(op, target is not None, **given)
         record, addresses = functools.partial(_record, op, given, target), [*map(_address, tensors)]
-        plan = direct.Plan(record(), list(given).index(op.updates) if op.updates else None, target.interpreted)
+        plan = direct.Plan(record(), target.interpreted)
         found, values = plans.site_for(key, described).add(plan, record, tensors, numbers)
     plan, sizes = found
     if plan.written:
@@ -151,16 +149,18 @@ def call(op: Op, bind: Binder, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     else:
         planned.append(plan)
         out = plan.pretend(sizes, tensors)
-    return out if plan.updated is None else returned(out, passed[plan.updated])
+    return returned(out, given[op.updates]) if op.updates else out
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Frontend:
+    """Torch's `op.Frontend`."""
+
     implementation: Implementation
     copy: bool
 
-    def call(self, op: Op, /, **given: Any) -> Any:
-        return call(op, _as_given, (), dict(given, implementation=self.implementation, copy=self.copy))
+    def call(self, op: Op, /, **given: object) -> Any:
+        return call(op, dict(given, implementation=self.implementation, copy=self.copy))
 
     def describe(self, op: Op, given: dict[str, Any], /) -> dict[str, Any]:
         _check_overlap(described := arguments.describe(op, given))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pallas_kernels.op import Op
+from pallas_kernels.topk.op import TOP_K
 
 
 @torch.library.custom_op("pallas_kernels::_refuse_gradient", mutates_args=())
@@ -33,7 +34,7 @@ class _NoGradient(torch.autograd.Function):
         return None, None, *[_refuse(context.name_of_op, gradient, source) for source in sources]
 
 
-def _marked(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
+def _marked(result: object, name: str, sources: list[torch.Tensor]) -> Any:
     if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
         return result
     marked = _NoGradient.apply(result, name, *sources)
@@ -62,7 +63,7 @@ def call(op: Op, given: dict[str, Any], tensors: list[Any], run: Callable[[dict[
     sources = [x for x in tensors if isinstance(x, torch.Tensor) and x.requires_grad and all(x is not y for y in out)]
     with torch.no_grad():
         results = run(given)
-    if op.name == "top_k":
+    if op is TOP_K:
         if given["return_values"]:
             _gather_values(run, given, *results)
         return results

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
+
 from pallas_kernels.bridge import arguments, runtime
 from pallas_kernels.bridge.arguments import Layout
 from pallas_kernels.bridge.direct import Plan, Recording, Sizes
@@ -26,7 +28,7 @@ type Place = tuple[int, int]
 type Values = tuple[int, ...]
 """Of a site's variables."""
 type Found = tuple[Plan, Sizes]
-type Record = Callable[[Sequence[Layout], Callable[[int], Any]], Recording]
+type Record = Callable[[Sequence[Layout], Callable[[int], int]], Recording]
 """Checks and records the call, with the given layouts and with each int passed through the given function."""
 
 sites: collections.OrderedDict[Hashable, "Site"] = collections.OrderedDict()
@@ -60,7 +62,7 @@ class Site:
         self._mask = sum(15 << 64 * (len(layouts) - 1 - i) for i in fixed)
         self._misalignments = self._mask & int.from_bytes(self._pack(*(layout[-1] for layout in layouts)))
 
-    def find(self, values: Values, tensors: list[Any], addresses: list[int]) -> Found | None:
+    def find(self, values: Values, tensors: list[torch.Tensor], addresses: list[int]) -> Found | None:
         """`values` are from `read`. Runs on every call."""
         if int.from_bytes(self._pack(*addresses)) & self._mask != self._misalignments:
             return None
@@ -83,11 +85,11 @@ class Site:
             changed[i][j] = replace(layouts[i][j])
         return changed
 
-    def add(self, plan: Plan, record: Record, tensors: list[Any], numbers: list[int]) -> tuple[Found, Values]:
+    def add(self, plan: Plan, record: Record, tensors: list[torch.Tensor], numbers: list[int]) -> tuple[Found, Values]:
         """Returns what `find` and `read` would."""
         layouts, trace = list(map(arguments.layout, tensors)), Trace()
         variables = iter([trace.variable(x) for x in numbers])
-        recording = record(self._with(layouts, trace.variable), lambda default: next(variables, default))
+        recording = record(self._with(layouts, trace.variable), lambda _: next(variables))
         # The comparison also pins each symbol that has become part of a kernel.
         if [step.kernel for step in recording.recorder.steps] != [step.kernel for step in plan.steps]:
             raise RuntimeError("an op must launch the same kernels whenever it is given the same call")

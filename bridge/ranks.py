@@ -1,7 +1,6 @@
 """The ranks that share an op, from a `torch.distributed` group or an engine's own all-gather."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import distributed
@@ -9,8 +8,10 @@ from torch import distributed
 from pallas_kernels import checks
 from pallas_kernels.ranks import Ranks
 
+type Group = distributed.ProcessGroup | Callable[[torch.Tensor], torch.Tensor]
 
-def _of_process_group(group: distributed.ProcessGroup) -> Ranks:
+
+def _of_process_group(group: distributed.ProcessGroup) -> Ranks[torch.Tensor]:
     """Tensors travel as bytes, because not every back end knows every dtype."""
 
     def all_gather(x: torch.Tensor) -> torch.Tensor:
@@ -26,9 +27,11 @@ def _of_process_group(group: distributed.ProcessGroup) -> Ranks:
     return Ranks(group.rank(), group.size(), all_gather, all_to_all)
 
 
-def _of_callable(gather: Callable[[torch.Tensor], torch.Tensor], rank: Any, world: Any) -> Ranks:
-    checks.integer("world", world, 1, 2**16)
-    checks.integer("rank", rank, 0, world - 1)
+def _of_callable(
+    gather: Callable[[torch.Tensor], torch.Tensor], rank: int | None, world: int | None
+) -> Ranks[torch.Tensor]:
+    world = checks.integer("world", world, 1, 2**16)
+    rank = checks.integer("rank", rank, 0, world - 1)
 
     def all_gather(x: torch.Tensor) -> torch.Tensor:
         gathered = gather(x.contiguous())
@@ -42,7 +45,7 @@ def _of_callable(gather: Callable[[torch.Tensor], torch.Tensor], rank: Any, worl
     return Ranks(rank, world, all_gather, all_to_all)
 
 
-def of(group: Any, rank: int | None, world: int | None) -> Ranks | None:
+def of(group: Group | None, rank: int | None, world: int | None) -> Ranks[torch.Tensor] | None:
     if callable(group):
         return _of_callable(group, rank, world)
     if rank is not None or world is not None:

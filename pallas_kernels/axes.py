@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pallas_kernels import checks
-from pallas_kernels.gpu.kernel import Buffer
+from pallas_kernels.gpu.buffer import Buffer
 
 type Axes = Mapping[str, int]
 """How many axes an op wants, by `argument` or `argument.member`. Surplus ones are merged into the last."""

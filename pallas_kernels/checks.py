@@ -2,29 +2,35 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import UnionType
+from typing import cast
 
-from pallas_kernels.gpu.kernel import Buffer
+from pallas_kernels.gpu import tiles
+from pallas_kernels.gpu.buffer import Buffer
 
 INDEX = ("int32", "int64")
 FLOATS = ("bfloat16", "float16", "float32")
+WIDEST_FIRST = ("float32", "bfloat16", "float16")
+"""The same, for what should not be rounded: an error suggests casting to the first."""
 MAX_K = 4096
 MAX_WIDTH = 2**21
 LAYOUT_ADVICE = "use .clone(memory_format=torch.contiguous_format), or pass implementation='xla'"
 
 
-def array(name: str, x: Any, dtypes: Sequence[str], *shape: int | str) -> Buffer:
+def array(name: str, x: object, dtypes: Sequence[str], *shape: int | str) -> Buffer:
     """Requires an array of the given shape, in which a string stands for any size."""
-    is_array = isinstance(x, Buffer)
-    fits = is_array and x.ndim == len(shape)
-    fits = fits and all(isinstance(n, str) or n == m for n, m in zip(shape, x.shape, strict=True))
-    if fits and x.dtype.name in dtypes:
+    fits = isinstance(x, Buffer) and _has_shape(x, shape)
+    if isinstance(x, Buffer) and fits and x.dtype.name in dtypes:
         return x
     wanted = f"{' or '.join(dtypes)} [{', '.join(map(str, shape))}]"
-    if not is_array:
+    if not isinstance(x, Buffer):
         raise TypeError(f"{name} must be an array of {wanted}, got {type(x).__name__}")
     advice = f"; {_conversion(x.dtype.name, dtypes)}" if fits else ""
     raise ValueError(f"{name} must be {wanted}, got {x.dtype.name} {list(x.shape)}{advice}")
+
+
+def _has_shape(x: Buffer, shape: Sequence[int | str]) -> bool:
+    return x.ndim == len(shape) and all(isinstance(n, str) or n == m for n, m in zip(shape, x.shape, strict=True))
 
 
 def _conversion(given: str, wanted: Sequence[str]) -> str:
@@ -35,40 +41,41 @@ def _conversion(given: str, wanted: Sequence[str]) -> str:
     return f"cast it to {wanted[0]}"
 
 
-def optional(name: str, x: Any, dtypes: Sequence[str], *shape: int | str) -> None:
+def optional(name: str, x: object, dtypes: Sequence[str], *shape: int | str) -> None:
     if x is not None:
         array(name, x, dtypes, *shape)
 
 
-def record(name: str, x: Any, *kinds: type) -> None:
+def record(name: str, x: object, *kinds: type) -> None:
     if not isinstance(x, kinds):
         raise TypeError(f"{name} must be a {' or a '.join(kind.__name__ for kind in kinds)}, got {type(x).__name__}")
 
 
-def pair(name: str, x: Any, members: str) -> None:
+def pair(name: str, x: object, members: str) -> None:
     if not isinstance(x, tuple) or len(x) != 2 or any(member is None for member in x):
         raise TypeError(f"{name} must be a pair {members}")
 
 
-def _static(name: str, x: Any, kinds: Any, wanted: str) -> None:
+def _static(name: str, x: object, kinds: type | UnionType, wanted: str) -> None:
     if not isinstance(x, kinds) or isinstance(x, bool) != (kinds is bool):
         got = "an array" if isinstance(x, Buffer) else type(x).__name__
         raise TypeError(f"{name} must be {wanted} (static under jax.jit), got {got}")
 
 
-def integer(name: str, x: Any, low: int, high: int) -> None:
+def integer(name: str, x: object, low: int, high: int) -> int:
     _static(name, x, int, "a Python int")
-    if not low <= x <= high:
+    if not low <= cast(int, x) <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {x}")
+    return cast(int, x)
 
 
-def number(name: str, x: Any, sign: int) -> None:
+def number(name: str, x: object, sign: int) -> None:
     _static(name, x, int | float, "a Python number")
-    if not 0 < sign * x < math.inf:
+    if not 0 < sign * cast(float, x) < math.inf:
         raise ValueError(f"{name} must be finite and {'positive' if sign > 0 else 'negative'}, got {x}")
 
 
-def flag(name: str, x: Any) -> None:
+def flag(name: str, x: object) -> None:
     _static(name, x, bool, "True or False")
 
 
@@ -90,7 +97,14 @@ def aligned(name: str, x: Buffer, size: int = 16) -> None:
         )
 
 
-def output(name: str, x: Any, dtype: str, *shape: int, exact: bool = False) -> None:
+def tileable(name: str, x: Buffer) -> None:
+    """For an array that a kernel in tiles takes as a ref."""
+    aligned(name, x)
+    if tiles.enclosing_shape(x) is None:
+        raise ValueError(f"{name} must be a slice of a contiguous array, got strides {x.strides}; {LAYOUT_ADVICE}")
+
+
+def output(name: str, x: object, dtype: str, *shape: int, exact: bool = False) -> None:
     """Checks a caller's output, if there is one. Unless `exact`, its last two axes may have surplus."""
     if x is None:
         return

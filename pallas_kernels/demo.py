@@ -4,7 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ _ROLES = ["dense"] * 3 + ["source"] + ["consumer"] * 4
 
 class _Keys(NamedTuple):
     cache: jax.Array
-    table: pk.PageTable
+    table: pk.PageTable[jax.Array]
     lengths: jax.Array
 
 
@@ -50,15 +50,17 @@ def _queries(rng: np.random.Generator, topics: np.ndarray) -> tuple[jax.Array, j
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _step(queries: list[Any], keys: list[_Keys], implementation: Implementation) -> list[pk.Selection]:
-    inputs: list[Any] = [(*queries[i], *keys[i]) for i in range(4)]
+def _step(
+    queries: list[tuple[jax.Array, jax.Array]], keys: list[_Keys], implementation: Implementation
+) -> list[pk.Selection[jax.Array]]:
+    inputs = [(*queries[i], *keys[i]) for i in range(4)]
     selections = [pk.select_dense(*x, implementation=implementation) for x in inputs[:3]]
     source, candidates = pk.select_and_publish(*inputs[3], implementation=implementation)
     consume = functools.partial(pk.select_from_candidates, is_sorted=True, implementation=implementation)
     return [*selections, source, *(consume(q, weights, *keys[3], candidates) for q, weights in queries[4:])]
 
 
-def _microseconds(call: Callable[[], Any]) -> float:
+def _microseconds(call: Callable[[], object]) -> float:
     def measure(repeats: int) -> float:
         start = time.perf_counter()
         jax.block_until_ready([call() for _ in range(repeats)])

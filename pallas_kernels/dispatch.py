@@ -11,9 +11,9 @@ import numpy as np
 
 from pallas_kernels import axes, ranks
 from pallas_kernels.gpu import driver
+from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.devices import H100, Device
 from pallas_kernels.gpu.jax_launcher import JaxLauncher
-from pallas_kernels.gpu.kernel import Buffer
 from pallas_kernels.op import Implementation, Op, choose, returned
 
 
@@ -36,7 +36,7 @@ def targeting(device: Device = H100, *, interpreted: bool) -> Iterator[None]:
         forced_target.reset(token)
 
 
-def find_target(array: Any = None) -> tuple[Target | None, str | None]:
+def find_target(array: jax.Array | None = None) -> tuple[Target | None, str | None]:
     """Where kernels would run for this array (by default, on JAX's default device), or else why they cannot."""
     if target := forced_target.get():
         return target, target.device.obstacle
@@ -62,18 +62,18 @@ def default_implementation() -> tuple[Literal["pallas", "xla"], str]:
     return "pallas", f"{target.device.name} is {target.device.architecture}"
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray)
 
 
-def _plain(x: Any) -> Any:
+def _plain(x: object) -> Any:
     """JAX would narrow an int64 by wrapping, and so could turn a bad index into a good one."""
     if isinstance(x, np.ndarray) and x.dtype == np.int64 and not jax.config.jax_enable_x64:
         return np.asarray(x.clip(-(2**31), 2**31 - 1), np.int32)
     return x.item() if isinstance(x, np.generic) else x
 
 
-def _is_placed(x: Any) -> bool:
+def _is_placed(x: object) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
 
 
@@ -109,7 +109,10 @@ def check_kinds(op: Op, arguments: dict[str, Any]) -> None:
 
 
 def call(op: Op, /, implementation: Implementation, donate: bool = False, **arguments: Any) -> Any:
-    """`donate` gives up the argument that the op updates, so that even a call outside `jit` works in place."""
+    """`run`, with the arguments by keyword.
+
+    `donate` gives up the argument that the op updates, so that even a call outside `jit` works in place.
+    """
     check_kinds(op, arguments)
     members = jax.tree.leaves(arguments[op.updates]) if op.updates else []
     updated = arguments.pop(op.updates) if op.updates and members and all(map(_is_array, members)) else None
@@ -118,14 +121,20 @@ def call(op: Op, /, implementation: Implementation, donate: bool = False, **argu
     arrays = [x for x in leaves if _is_array(x)]
     statics = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
     target, obstacle = find_target(next(filter(_is_placed, arrays), None))
-    if choose(op, implementation, obstacle) == "xla":
+    if choose(op, implementation, op.obstacle_on(target.device) if target else obstacle) == "xla":
         target = None
     given = op, target, tree, statics, updated, arrays
     return _swap(_run_donating(*given)) if donate else _run_keeping(*given)
 
 
+def run[Call](op: Op[Call], arguments: Call, implementation: Implementation) -> Any:
+    return call(op, implementation, **vars(arguments))
+
+
 @dataclasses.dataclass(frozen=True)
-class _Frontend:
+class Frontend:
+    """JAX's `op.Frontend`."""
+
     implementation: Implementation
 
     def call(self, op: Op, /, **arguments: Any) -> Any:
@@ -145,4 +154,4 @@ def across_ranks(
     steps: Callable[..., Any], op: Op, /, implementation: Implementation, axis_name: Hashable | None, **arguments: Any
 ) -> Any:
     """Calls `steps(frontend, op, ranks, **arguments)`, which runs ops with collectives between them."""
-    return steps(_Frontend(implementation), op, ranks.along(axis_name), out=None, **arguments)
+    return steps(Frontend(implementation), op, ranks.along(axis_name), out=None, **arguments)

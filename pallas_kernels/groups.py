@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import lax
 
 from pallas_kernels import checks
 from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
 
@@ -15,7 +16,7 @@ MOST_DRAFTS = 16
 """Up to this many rows a request are a speculative draft, whose length is fixed and worth a kernel of its own."""
 
 
-def check_starts(name: str, starts: Any) -> int:
+def check_starts(name: str, starts: object) -> int:
     """Returns the number of requests."""
     requests = checks.array(name, starts, checks.INDEX, "requests + 1").shape[0] - 1
     if requests < 0:
@@ -23,7 +24,7 @@ def check_starts(name: str, starts: Any) -> int:
     return requests
 
 
-def check(rows: int, rows_per_request: Any, row_starts: Any = None) -> None:
+def check(rows: int, rows_per_request: int, row_starts: object = None) -> None:
     checks.integer("rows_per_request", rows_per_request, 1, lanes.INT_MAX)
     if rows % rows_per_request:
         raise ValueError(f"rows_per_request must divide the {rows} rows, got {rows_per_request}")
@@ -38,18 +39,24 @@ def even_size(rows_per_request: int, most: int) -> int:
     return -(-rows_per_request // -(-rows_per_request // most))
 
 
+class _Bounds(NamedTuple):
+    low: Value
+    high: Value
+
+
 def last_at_most(limit: Value, count: Value, value: Callable[[Value], Value]) -> Value:
     """The last `i` up to `count` whose ascending `value(i)` is at most `limit`; 0 if there is none."""
 
-    def halve(span: tuple[Value, Value]) -> tuple[Value, Value]:
-        middle = (span[0] + span[1] + 1) >> 1
+    def halve(bounds: _Bounds) -> _Bounds:
+        middle = (bounds.low + bounds.high + 1) >> 1
         reached = value(middle) <= limit
-        return lanes.pick(reached, middle, span[0]), lanes.pick(reached, span[1], middle - 1)
+        return _Bounds(lanes.pick(reached, middle, bounds.low), lanes.pick(reached, bounds.high, middle - 1))
 
-    return lax.while_loop(lambda span: span[0] < span[1], halve, (lanes.i32(0), lanes.i32(count)))[0]
+    return lax.while_loop(lambda bounds: bounds.low < bounds.high, halve, _Bounds(lanes.i32(0), lanes.i32(count))).low
 
 
-class Group(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Group:
     first: Value
     count: Value
 
@@ -59,27 +66,26 @@ class Groups:
     """Each request's rows, cut into groups of `size`, some of which may be empty. `leader` needs a size up to 32."""
 
     size: int = static()
-    per_request: Any
-    starts: Any = None
+    per_request: Value = 1
+    starts: Global | None = None
     """If given, the requests are ragged, and each row from the last entry on is alone."""
-    offset: Any = None
+    offset: Value | None = None
     """A kernel's rows begin at this one of the batch."""
 
     @property
     def all_full(self) -> bool:
-        static = self.starts is None and self.offset is None and isinstance(self.per_request, int)
-        return static and self.per_request % self.size == 0
+        is_plain = self.starts is None and self.offset is None
+        return is_plain and isinstance(self.per_request, int) and self.per_request % self.size == 0
 
     def within(self, offset: Value, rows: Value) -> "Groups":
-        """For a tile of the batch. It keeps only the requests that reach into the tile, or its cost would be theirs."""
+        """For a slab of the batch. It keeps only the requests that reach into the slab, or its cost would be theirs."""
         whole = dataclasses.replace(self, offset=offset)
         if self.starts is None:
             return whole
         requests, start = self.starts.shape[0] - 1, lambda request: whole._start(request, rows)
         first, last = (last_at_most(row, requests, start) for row in (0, rows - 1))
         entries = lanes.clamp(last + 1, first, requests) - first + 1
-        starts = dataclasses.replace(self.starts, base=self.starts.at(first), shape=(entries,))
-        return dataclasses.replace(whole, starts=starts)
+        return dataclasses.replace(whole, starts=self.starts.run(first, entries))
 
     def count(self, rows: Value) -> Value:
         if self.starts is not None:
@@ -105,6 +111,7 @@ class Groups:
         """A longest row, whose line of the table serves the group. Lane `i` of the warp has row `i`'s length."""
         if self.size == 1:
             return group.first
+        # With its lane in the low five bits, the greatest length also says whose it is.
         return group.first + (lanes.warp_reduce("max", lanes.pick(lane < group.count, lengths << 5 | lane, 0)) & 31)
 
     @property
@@ -124,6 +131,7 @@ class Groups:
         return start + (index - request * self._parts) * self.size, start + self.per_request
 
     def _start(self, request: Value, rows: Value) -> Value:
+        assert self.starts
         offset = 0 if self.offset is None else self.offset
         given = self.starts.integer(request, where=lanes.below(request - 1, self.starts.shape[0] - 1), other=0)
         return lanes.clamp(given, offset, offset + rows) - offset
@@ -133,6 +141,7 @@ class Groups:
         return lanes.divide(self._start(request, rows), self.size) + request
 
     def _ragged(self, index: Value, rows: Value) -> tuple[Value, Value]:
+        assert self.starts
         requests = self.starts.shape[0] - 1
         request = last_at_most(index, requests, lambda i: self._first_index(i, rows))
         nth, alone = index - self._first_index(request, rows), request == requests

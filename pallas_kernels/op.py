@@ -1,68 +1,143 @@
 """An op as both frameworks see it."""
 
 import dataclasses
-from collections.abc import Callable
+import typing
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Protocol
 
-from pallas_kernels.axes import Axes
-from pallas_kernels.gpu.kernel import Launcher
+from jax.typing import DTypeLike
 
-type Empty = Callable[[tuple[int, ...], Any], Any]
+from pallas_kernels.axes import Axes
+from pallas_kernels.gpu.buffer import Buffer
+from pallas_kernels.gpu.devices import Device
+from pallas_kernels.gpu.launcher import Launcher
+
+type Empty = Callable[[tuple[int, ...], DTypeLike], Buffer]
 type Implementation = Literal["pallas", "xla"] | None
 
 
+@typing.dataclass_transform(frozen_default=True)
+def arguments[T](cls: type[T]) -> type[T]:
+    """Declares the record in which an op's arguments travel, from its public function to its launches.
+
+    It is generic in the type of its arrays: a framework's in the public function, and `Buffer`s from the check on.
+    Only the type checker holds it frozen, since a frozen dataclass would cost every torch call a microsecond.
+    """
+    return dataclasses.dataclass(cls)
+
+
+def members(call: Any) -> dict[str, Any]:
+    """`vars(call)`, in a form that `torch.compile` can trace."""
+    return {name: getattr(call, name) for name in call.__dataclass_fields__}
+
+
+def fill[Call](record: Callable[..., Call], given: Mapping[str, object]) -> Call:
+    """A record from those of `given` that are its members."""
+    return record(**{name: given[name] for name in record.__dataclass_fields__ if name in given})  # type: ignore[attr-defined]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Op:
-    """The functions take the public one's arguments by keyword; `check` and `launch` get `Buffer`s for arrays."""
+class Op[Call]:
+    """The functions take the public one's arguments by keyword. `Op.of` makes them from ones that take a record."""
 
     name: str
     check: Callable[..., None]
-    """Raises unless the arguments are valid for every implementation. Also gets `out`."""
+    """Raises unless the arguments are valid for every implementation. It gets `Buffer`s for arrays, and `out` too."""
     results: Callable[..., Any]
-    """Given `empty(shape, dtype)` too, makes the new results with it, in order. It reads only shapes and options."""
+    """Given `empty(shape, dtype)` too, makes the new results with it, in order.
+
+    It may read only shapes, dtypes and options, because `torch.compile` gives it tensors.
+    """
     launch: Callable[..., None] | None
     """Given a `Launcher` and `out` too, launches the kernels. None if there are none."""
     reference: Callable[..., Any]
     updates: str = ""
     """The argument whose new value the op returns: alone, or as the second of a pair."""
     axes: Axes = dataclasses.field(default_factory=dict)
+    architectures: tuple[str, ...] = ()
+    """If the kernels run only on some, such as "sm90". Elsewhere the reference runs."""
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
 
-    def launch_into(self, launcher: Launcher, out: Any, **arguments: Any) -> Any:
+    @classmethod
+    def of[Out](
+        cls,
+        name: str,
+        record: Callable[..., Call],
+        check: Callable[[Call, Out], None],
+        results: Callable[[Empty, Call], Out],
+        launch: Callable[[Launcher, Call, Out], None] | None,
+        reference: Callable[..., object],
+        *,
+        updates: str = "",
+        axes: Axes | None = None,
+        architectures: tuple[str, ...] = (),
+    ) -> "Op[Call]":
+        """`check` gets None for `out` unless the caller supplied one, and must trust the type of nothing."""
+
+        def check_by_keyword(out: Out, **given: object) -> None:
+            check(record(**given), out)
+
+        def results_by_keyword(empty: Empty, /, **given: object) -> Out:
+            return results(empty, fill(record, given))
+
+        def launch_by_keyword(launcher: Launcher, /, out: Out, **given: object) -> None:
+            assert launch
+            launch(launcher, record(**given), out)
+
+        functions = check_by_keyword, results_by_keyword, launch and launch_by_keyword
+        return cls(name, *functions, reference, updates, axes or {}, architectures)
+
+    def launch_into(self, launcher: Launcher, out: object, **given: object) -> Any:
         """Returns `out`, made if it is None."""
         assert self.launch
-        out = out or self.results(launcher.empty, **arguments)
-        self.launch(launcher, out=out, **arguments)
+        out = out or self.results(launcher.empty, **given)
+        self.launch(launcher, out=out, **given)
         return out
 
+    def obstacle_on(self, device: Device) -> str | None:
+        """Why the kernels cannot run on a GPU, or None if they can."""
+        if self.architectures and device.architecture not in self.architectures:
+            return f"{self.name} needs {' or '.join(self.architectures)}, and {device.name} is {device.architecture}"
+        return device.obstacle
 
-OPS: dict[str, Op] = {}
+
+OPS: dict[str, Op[Any]] = {}
 
 
-def returned(out: Any, updated: Any) -> Any:
+def returned(out: object, updated: object) -> Any:
     """What a function returns, given its new results and what it updated, either of which may be None."""
     return out if updated is None else updated if out is None else (out, updated)
 
 
-def no_results(empty: Empty, /, **_: Any) -> None:
+def no_results(empty: Empty, /, *_: object, **__: object) -> None:
     """For an op that only updates."""
 
 
 class Frontend(Protocol):
     """JAX or torch, for a function that runs several ops with collectives between them. Arguments include `out`."""
 
-    def call(self, op: Op, /, **arguments: Any) -> Any: ...
+    def call(self, op: Op[Any], /, **given: object) -> Any: ...
 
-    def describe(self, op: Op, arguments: dict[str, Any], /) -> dict[str, Any]:
+    def describe(self, op: Op[Any], given: dict[str, Any], /) -> dict[str, Any]:
         """The arguments with `Buffer`s for arrays."""
 
     def deliver(self, out: Any, results: Any, /) -> Any:
         """Copies the results into `out`, if there is one."""
 
 
-def choose(op: Op, implementation: Any, obstacle: str | None) -> Literal["pallas", "xla"]:
+def run[Call](frontend: Frontend, op: Op[Call], call: Call, out: object = None) -> Any:
+    return frontend.call(op, **members(call), out=out)
+
+
+def checked[Call](frontend: Frontend, op: Op[Call], call: Call, out: object) -> Call:
+    """Checks a call without running it, and returns it with `Buffer`s for arrays."""
+    op.check(**(described := frontend.describe(op, dict(members(call), out=out))))
+    return fill(type(call), described)
+
+
+def choose(op: Op[Any], implementation: object, obstacle: str | None) -> Literal["pallas", "xla"]:
     """The implementation to run, given why the kernels cannot (if so). One asked for by name runs or raises."""
     if implementation not in (None, "pallas", "xla"):
         raise ValueError(f"implementation must be None, 'pallas' or 'xla', got {implementation!r}")

@@ -3,23 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
 
+import jax
 from jax import lax
 
 
 @dataclasses.dataclass(frozen=True)
-class Ranks:
-    rank: Any
+class Ranks[A]:
+    rank: int | A
     """A Python int, or a scalar on the device."""
     world: int
-    all_gather: Callable[[Any], Any]
+    all_gather: Callable[[A], A]
     """Every rank's array, on a new leading axis."""
-    all_to_all: Callable[[Any], Any]
+    all_to_all: Callable[[A], A]
     """Sends `x[i]` to rank `i`, and returns what arrived by its source."""
 
 
-def along(axis_name: Hashable | None) -> Ranks | None:
+def along(axis_name: Hashable | None) -> Ranks[jax.Array] | None:
     """The devices of one axis of the surrounding `shard_map`."""
     if axis_name is None:
         return None

@@ -1,12 +1,13 @@
-"""The records that the public functions take and return. They hold JAX arrays or torch tensors alike."""
+"""The records that the public functions take and return. They hold JAX arrays or torch tensors alike.
 
-from typing import Any
+Each is generic in the type of its arrays, as in `Selection[jax.Array]`.
+"""
 
 from pallas_kernels.gpu.pytree import pytree, static
 
 
 @pytree
-class PageTable:
+class PageTable[A]:
     """Maps a row's key `j` to `slot = pages[line, j // page_size] * page_size + j % page_size`.
 
     Attributes:
@@ -16,14 +17,14 @@ class PageTable:
         ratio: Tokens per key. Only `positions=` is affected by it.
     """
 
-    pages: Any
+    pages: A
     page_size: int = static()
-    requests: Any = None
+    requests: A | None = None
     ratio: int = static(default=1)
 
 
 @pytree
-class TokenTable:
+class TokenTable[A]:
     """Maps a row's key `j` to `slot = slots[line, j * ratio] // ratio`.
 
     Attributes:
@@ -32,20 +33,20 @@ class TokenTable:
         ratio: Tokens per key.
     """
 
-    slots: Any
-    requests: Any = None
+    slots: A
+    requests: A | None = None
     ratio: int = static(default=1)
 
 
 @pytree
-class PagedTokenTable(TokenTable):
+class PagedTokenTable[A](TokenTable[A]):
     """For adapters: a `TokenTable` of ratio 1 whose pages have consecutive slots, so that one entry tells a page's."""
 
     page_size: int = static(default=1)
 
 
 @pytree
-class SlotList:
+class SlotList[A]:
     """Maps a row's key `j` to `slot = slots[starts[row] + j]`: all requests' slots in one list.
 
     Attributes:
@@ -55,17 +56,17 @@ class SlotList:
         ratio: Tokens per key. Only `positions=` is affected by it.
     """
 
-    slots: Any
-    starts: Any
-    capacity: Any = static(default=None)
+    slots: A
+    starts: A
+    capacity: int | None = static(default=None)
     ratio: int = static(default=1)
 
 
-type Table = PageTable | TokenTable | SlotList
+type Table[A] = PageTable[A] | TokenTable[A] | SlotList[A]
 
 
 @pytree
-class Rope:
+class Rope[A]:
     """Turns the last 64 elements of each vector, as adjacent pairs `(a, b)`, to `(a cos - b sin, a sin + b cos)`.
 
     Attributes:
@@ -74,21 +75,21 @@ class Rope:
         ratio: Tokens per key. A position is first rounded down to a multiple of it.
     """
 
-    table: Any
-    positions: Any
+    table: A
+    positions: A
     ratio: int = static(default=1)
 
 
 @pytree
-class RmsNorm:
+class RmsNorm[A]:
     """`bf16(weight * (x * rsqrt(mean(x * x) + eps)))` in float32, with a floating-point `weight` of `[128]`."""
 
-    weight: Any
+    weight: A
     eps: float = static(default=1e-6)
 
 
 @pytree
-class Selection:
+class Selection[A]:
     """The chosen keys of each row, as int32 `[rows, k]` with a tail of -1.
 
     Attributes:
@@ -96,12 +97,12 @@ class Selection:
         slots: The cache slot of each position.
     """
 
-    positions: Any
-    slots: Any
+    positions: A
+    slots: A
 
 
 @pytree
-class KdaWeights:
+class KdaWeights[A]:
     """One KDA layer's parameters, for `H` heads and `C = 3 * H * 128` channels in the order q, k, v.
 
     Each is float32, bfloat16 or float16.
@@ -114,15 +115,15 @@ class KdaWeights:
         norm: `[128]`; the weight of the gated RMSNorm, if the output is to pass through it.
     """
 
-    conv: Any
-    a_log: Any
-    dt_bias: Any
-    conv_bias: Any = None
-    norm: Any = None
+    conv: A
+    a_log: A
+    dt_bias: A
+    conv_bias: A | None = None
+    norm: A | None = None
 
 
 @pytree
-class KdaState:
+class KdaState[A]:
     """The committed state of every request. Both members may have a leading layer axis.
 
     Attributes:
@@ -130,12 +131,12 @@ class KdaState:
         conv: floats `[slots, 3, C]` or `[slots, C, 3]`; the last three raw inputs, oldest first.
     """
 
-    recurrent: Any
-    conv: Any
+    recurrent: A
+    conv: A
 
 
 @pytree
-class KdaSnapshots:
+class KdaSnapshots[A]:
     """Scratch that holds the whole state after each token. Both members may have a leading layer axis.
 
     Attributes:
@@ -143,12 +144,12 @@ class KdaSnapshots:
         conv: `[rows, at least T, 3, C]` or `[..., C, 3]`, of the dtype of the state's.
     """
 
-    recurrent: Any
-    conv: Any
+    recurrent: A
+    conv: A
 
 
 @pytree
-class KdaRing:
+class KdaRing[A]:
     """Scratch that holds what is needed to replay each token. All members may have a leading layer axis.
 
     Attributes:
@@ -159,11 +160,11 @@ class KdaRing:
         conv: As in `KdaSnapshots`.
     """
 
-    k: Any
-    v: Any
-    log_decay: Any
-    beta: Any
-    conv: Any
+    k: A
+    v: A
+    log_decay: A
+    beta: A
+    conv: A
 
 
-type KdaScratch = KdaSnapshots | KdaRing
+type KdaScratch[A] = KdaSnapshots[A] | KdaRing[A]

@@ -1,9 +1,17 @@
-"""Shares rows of uneven length evenly among a fixed grid, from lengths that only the device knows.
+"""Shares rows of uneven length evenly among a fixed number of workers, from lengths that only the device knows.
 
-The rows' chunks are laid end to end and each block takes an equal stretch. Every warp works this out for itself.
+A row is cut into chunks. All rows' chunks are laid end to end, with a gap before each row for the time that starting on
+it takes, and each worker (a CTA or a warp) takes an equal part of the line:
+
+    rows       |..000000000000000|..111|..2222222222|
+    workers    |    0    |    1    |    2    |   3  |      worker 1 has a stretch of row 0, and worker 2 two stretches
+
+Every warp works this out for itself, with a row for each lane, so there is no barrier and no planning kernel.
 """
 
+import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 from jax import lax
 from jax.experimental import pallas as pl
@@ -11,56 +19,78 @@ from jax.experimental import pallas as pl
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.ptx import Value
 
+_READS_IN_FLIGHT = 4
 
-def for_each_stretch(
-    thread: Value,
-    index: Value,
-    blocks: int,
-    rows: Value,
-    length: Callable[[Value], Value],
-    chunks: Callable[[Value], Value],
-    work: Callable[[Value, Value, Value, Value], None],
-    row_cost: int,
-) -> None:
-    """Calls `work(row, its length, first chunk, end chunk)` for each part of a row that falls to block `index`.
 
-    `length(row)` must tolerate rows past the last; `chunks(length)` is the size of a row. Starting a row costs
-    about `row_cost` chunks, at least one, which matters when a batch has many short rows.
-    """
-    lane = thread & 31
+class Stretch(NamedTuple):
+    """The chunks from `first` to `stop` of one row."""
 
-    def cost(row: Value, n: Value) -> Value:
-        return lanes.pick(row < rows, chunks(n) + row_cost, 0)
+    row: Value
+    length: Value
+    first: Value
+    stop: Value
 
-    first_lengths = length(lane)
 
-    def add_four(first: Value, sum_: Value) -> Value:
-        """Their reads overlap."""
-        lengths = [length(first + 32 * i) for i in range(4)]
-        return sum((cost(first + 32 * i, n) for i, n in enumerate(lengths)), sum_)
+class _Walk(NamedTuple):
+    """Along the line, 32 rows at a time."""
 
-    total = lanes.warp_reduce("add", lanes.repeat(lane + 32, rows, 128, add_four, cost(lane, first_lengths)))
-    share = lanes.divide(total, blocks)
-    extra = total - share * blocks
-    begin = index * share + lanes.least(index, extra)
-    end = begin + share + lanes.pick(index < extra, 1, 0)
+    first_row: Value
+    position: Value
+    lengths: Value
+    """Lane `i` has that of row `first_row + i`."""
 
-    def batch(state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
-        base, done, lengths = state
-        costs = cost(base + lane, lengths)
-        ends = done + lanes.warp_scan(costs)
-        starts = ends - costs + row_cost
-        touched = lanes.warp_count((costs > 0) & (starts < end))
 
-        @lanes.for_each(lanes.warp_count(ends <= begin), touched)
-        def _(i: Value) -> None:
-            start, n = lanes.shuffle(starts, i), lanes.shuffle(lengths, i)
-            first, stop = lanes.greatest(begin - start, 0), lanes.least(end - start, chunks(n))
-            pl.when(first < stop)(lambda: work(base + i, n, first, stop))
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    rows: Value
+    """Or whatever else is shared out, such as groups of rows."""
+    length: Callable[[Value], Value]
+    """Of a row. It must tolerate rows past the last."""
+    chunks: Callable[[Value], Value]
+    """In a row of a length."""
+    gap: int
+    """About how many chunks' time it takes to start on a row; at least one. It matters with many short rows."""
 
-        return base + 32, lanes.shuffle(ends, 31), length(base + 32 + lane)
+    def for_each_stretch(
+        self, thread: Value, worker: Value, workers: int
+    ) -> Callable[[Callable[[Stretch], None]], None]:
+        """A decorator, which runs its function for each stretch that falls to a worker."""
+        return lambda work: self._walk(thread & 31, worker, workers, work)
 
-    def unfinished(base: Value, done: Value) -> Value:
-        return (done < end) & (begin < end) & (base < rows)
+    def _cost(self, row: Value, length: Value) -> Value:
+        return lanes.pick(row < self.rows, self.chunks(length) + self.gap, 0)
 
-    lax.while_loop(lambda state: unfinished(*state[:2]), batch, (lanes.i32(0), lanes.i32(0), first_lengths))
+    def _total_cost(self, lane: Value, first_lengths: Value) -> Value:
+        def add_rows(first: Value, total: Value) -> Value:
+            lengths = [self.length(first + 32 * i) for i in range(_READS_IN_FLIGHT)]
+            return sum((self._cost(first + 32 * i, n) for i, n in enumerate(lengths)), total)
+
+        mine = lanes.repeat(lane + 32, self.rows, 32 * _READS_IN_FLIGHT, add_rows, self._cost(lane, first_lengths))
+        return lanes.warp_reduce("add", mine)
+
+    def _walk(self, lane: Value, worker: Value, workers: int, work: Callable[[Stretch], None]) -> None:
+        first_lengths = self.length(lane)
+        total = self._total_cost(lane, first_lengths)
+        each = lanes.divide(total, workers)
+        extra = total - each * workers
+        begin = worker * each + lanes.least(worker, extra)
+        end = begin + each + lanes.pick(worker < extra, 1, 0)
+
+        def visit_rows(walk: _Walk) -> _Walk:
+            costs = self._cost(walk.first_row + lane, walk.lengths)
+            ends = walk.position + lanes.warp_scan(costs)
+            starts = ends - costs + self.gap
+            reached = lanes.warp_count((costs > 0) & (starts < end))
+
+            @lanes.for_each(lanes.warp_count(ends <= begin), reached)
+            def _(i: Value) -> None:
+                start, length = lanes.shuffle(starts, i), lanes.shuffle(walk.lengths, i)
+                first, stop = lanes.greatest(begin - start, 0), lanes.least(end - start, self.chunks(length))
+                pl.when(first < stop)(lambda: work(Stretch(walk.first_row + i, length, first, stop)))
+
+            return _Walk(walk.first_row + 32, lanes.shuffle(ends, 31), self.length(walk.first_row + 32 + lane))
+
+        def is_unfinished(walk: _Walk) -> Value:
+            return (walk.position < end) & (begin < end) & (walk.first_row < self.rows)
+
+        lax.while_loop(is_unfinished, visit_rows, _Walk(lanes.i32(0), lanes.i32(0), first_lengths))

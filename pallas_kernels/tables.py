@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import overload
 
 from pallas_kernels import axes, checks
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.kernel import Size, elementwise
+from pallas_kernels.gpu.buffer import Buffer, Size, elementwise
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree
@@ -16,38 +16,45 @@ AXES = axes.vectors("table.requests", "table.starts")
 
 
 @pytree
-class _PassedSlotList(SlotList):
-    capacity: Any = None
+class _PassedSlotList(SlotList[Buffer]):
+    """Its capacity is a leaf, and so can be a `Size`."""
+
+    capacity: int | None = None
 
 
-def operand(table: Table) -> Table:
+def operand(table: Table[Buffer]) -> Table[Global]:
     """The form in which a kernel takes a table."""
     if isinstance(table, SlotList):
         table = _PassedSlotList(table.slots, table.starts, Size(capacity(table)), table.ratio)
     return elementwise(table)
 
 
-def _by_row(table: Table) -> str:
+def _by_row(table: Table[Global]) -> str:
     """The member that has an element for each row."""
     if isinstance(table, SlotList):
         return "starts"
     return "requests" if table.requests is not None else "pages" if isinstance(table, PageTable) else "slots"
 
 
-def map_rows(table: Table, cut: Callable[[Any], Any]) -> Table:
-    return dataclasses.replace(table, **{_by_row(table): cut(getattr(table, _by_row(table)))})
+def map_rows(table: Table[Global], cut: Callable[[Global], Global]) -> Table[Global]:
+    name = _by_row(table)
+    return type(table)(**{**vars(table), name: cut(getattr(table, name))})
 
 
-def prefetch_lines(table: Table, thread: Value) -> None:
+def prefetch_lines(table: Table[Global], thread: Value) -> None:
     if len((lines := getattr(table, _by_row(table))).shape) == 1:
         lines.at(thread).prefetch(where=thread < lines.shape[0])
 
 
-def entries(table: Table) -> Any:
+def entries[A](table: Table[A]) -> A:
     return table.pages if isinstance(table, PageTable) else table.slots
 
 
-def capacity(table: Table) -> Value:
+@overload
+def capacity(table: Table[Buffer]) -> int: ...
+@overload
+def capacity(table: Table[Global]) -> Value: ...
+def capacity(table: Table[Global]) -> Value:
     """How many keys a line of the table can address."""
     if isinstance(table, SlotList):
         return max(table.slots.shape[0], 1) if table.capacity is None else table.capacity
@@ -57,7 +64,7 @@ def capacity(table: Table) -> Value:
     return lanes.divide_up(width, table.ratio) if isinstance(table.slots, Global) else -(-width // table.ratio)
 
 
-def check(table: Any, rows: int) -> None:
+def check(table: Table[Buffer], rows: int) -> None:
     if not isinstance(table, PageTable | TokenTable | SlotList):
         raise TypeError("table must be a PageTable or a TokenTable or a SlotList; wrap a bare array in one of them")
     checks.integer("table.ratio", table.ratio, 1, 128)
@@ -80,16 +87,15 @@ def check(table: Any, rows: int) -> None:
 class Line:
     """One row's line of a table. Reading an entry and using it are two steps, so that other work can go between."""
 
-    table: Table
+    table: Table[Global]
     entries: Global
     exists: Value
 
     @classmethod
-    def of(cls, table: Table, row: Value, where: Value = True) -> "Line":
+    def of(cls, table: Table[Global], row: Value, where: Value = True) -> "Line":
         if isinstance(table, SlotList):
             start = table.starts.integer(row, where=where)
-            rest = dataclasses.replace(table.slots, base=table.slots.at(start), shape=(table.slots.shape[0] - start,))
-            return cls(table, rest, start >= 0)
+            return cls(table, table.slots.run(start, table.slots.shape[0] - start), start >= 0)
         if table.requests is None:
             return cls(table, entries(table)[row], where)
         line = table.requests.integer(row, where=where)

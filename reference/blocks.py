@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_kernels.records import Table
 from pallas_kernels.reference import tables
-from pallas_kernels.reference.topk import best, ranks
+from pallas_kernels.reference.topk import best, ordinals
 
 _LOWEST = jnp.finfo(jnp.float32).min
 
@@ -23,7 +23,7 @@ def _pool(x: jax.Array, score: str) -> jax.Array:
 def block_scores(
     q: jax.Array,
     keys: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array,
     *,
     block_size: int = 128,
@@ -31,13 +31,13 @@ def block_scores(
     local_blocks: int = 1,
     score: str = "max",
     scale: float | None = None,
-    rank: Any = 0,
+    rank: int | jax.Array = 0,
     world: int = 1,
     replicas: int = 1,
     skip_up_to: int = 0,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
-    layer: Any = None,
+    layer: int | jax.Array | None = None,
 ) -> jax.Array:
     q = jnp.moveaxis(q[::replicas], 1, 0) if q.ndim == 4 else jnp.asarray(q)
     keys, layer = jnp.reshape(keys, (1 if layer is None else len(keys), -1, 128)), 0 if layer is None else layer
@@ -65,14 +65,14 @@ def block_scores(
 
 
 def _best(scores: jax.Array, eligible: jax.Array, k: int) -> jax.Array:
-    rank = ranks(scores, eligible)
-    return best(rank.reshape(-1, rank.shape[-1]), k).reshape(*rank.shape[:-1], k)
+    order = ordinals(scores, eligible)
+    return best(order.reshape(-1, order.shape[-1]), k).reshape(*order.shape[:-1], k)
 
 
 def select_blocks(
     q: jax.Array,
     keys: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array,
     *,
     k: int = 16,
@@ -83,14 +83,16 @@ def select_blocks(
     scale: float | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
-    layer: Any = None,
+    layer: int | jax.Array | None = None,
 ) -> jax.Array:
     rule: dict[str, Any] = dict(init_blocks=init_blocks, local_blocks=local_blocks, score=score, scale=scale)
     scores = block_scores(q, keys, table, lengths, block_size=block_size, layer=layer, **rule)
     return _best(scores, scores > -jnp.inf, k)
 
 
-def local_best_blocks(scores: jax.Array, *, k: int = 16, rank: Any = 0, world: int = 1, replicas: int = 1) -> jax.Array:
+def local_best_blocks(
+    scores: jax.Array, *, k: int = 16, rank: int | jax.Array = 0, world: int = 1, replicas: int = 1
+) -> jax.Array:
     columns = _best(scores, scores > -jnp.inf, k)
     ids = jnp.where(columns >= 0, columns * world + rank, -1).astype(jnp.int32)
     values = jnp.where(columns >= 0, jnp.take_along_axis(scores, columns, -1), -jnp.inf)

@@ -28,7 +28,7 @@ def dequantize_fp4(payload: jax.Array, scales: jax.Array) -> jax.Array:
 
 
 def locate(
-    cache: jax.Array, slots: jax.Array, layer: Any
+    cache: jax.Array, slots: jax.Array, layer: int | jax.Array | None
 ) -> tuple[jax.Array, jax.Array, tuple[Any, ...], tuple[Any, ...]]:
     """The cache as words `[layers, pages, 17 * P, 4]`, which slots exist, and their payloads' and scales' indices."""
     pages = cache.shape[0 if layer is None else 1]
@@ -45,7 +45,7 @@ def locate(
 
 
 def scores_at(
-    q: jax.Array, weights: jax.Array, cache: jax.Array, slots: jax.Array, layer: Any
+    q: jax.Array, weights: jax.Array, cache: jax.Array, slots: jax.Array, layer: int | jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """The score of each of the slots `[rows, n]`, -inf for those outside the cache, and which are inside."""
 
@@ -70,7 +70,7 @@ def candidate_positions(candidates: jax.Array, lengths: jax.Array) -> jax.Array:
     return jnp.where(visible, positions, -1).astype(jnp.int32).reshape(len(candidates), 8 * candidates.shape[1])
 
 
-def dense_positions(table: Table, lengths: jax.Array) -> jax.Array:
+def dense_positions(table: Table[jax.Array], lengths: jax.Array) -> jax.Array:
     positions = jnp.arange(tables.capacity(table), dtype=jnp.int32)
     return jnp.where(positions < lengths[:, None], positions, -1)
 
@@ -79,13 +79,13 @@ def fp4_scores(
     q: jax.Array,
     weights: jax.Array,
     cache: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array | None = None,
     *,
     candidates: jax.Array | None = None,
     fill: bool = True,
     positions: jax.Array | None = None,
-    layer: Any = None,
+    layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
 ) -> jax.Array:

@@ -8,46 +8,52 @@ import jax.numpy as jnp
 
 from pallas_kernels.records import Selection, Table
 from pallas_kernels.reference import fp4, tables
-from pallas_kernels.reference.topk import best, ranks
+from pallas_kernels.reference.topk import best, ordinals
 
 
-def _publish(rank: jax.Array, lengths: jax.Array, count: int) -> jax.Array:
-    rows, width = rank.shape
+def _publish(order: jax.Array, lengths: jax.Array, count: int) -> jax.Array:
+    rows, width = order.shape
     blocks = -(-width // 8)
-    rank = jnp.pad(rank, ((0, 0), (0, -width % 8)), constant_values=-(2**31)).reshape(rows, blocks, 8).max(-1)
+    order = jnp.pad(order, ((0, 0), (0, -width % 8)), constant_values=-(2**31)).reshape(rows, blocks, 8).max(-1)
     newest = jnp.arange(blocks) == (lengths[:, None] - 1) // 8
-    return best(jnp.where(newest, 2**31 - 1, rank), count)
+    return best(jnp.where(newest, 2**31 - 1, order), count)
 
 
 def best_candidates(scores: jax.Array, lengths: jax.Array, *, num_candidates: int = 2048) -> jax.Array:
     lengths = jnp.clip(lengths, 0, scores.shape[1])
-    return _publish(ranks(scores, jnp.arange(scores.shape[1]) < lengths[:, None]), lengths, num_candidates)
+    return _publish(ordinals(scores, jnp.arange(scores.shape[1]) < lengths[:, None]), lengths, num_candidates)
 
 
 def _select(
-    q: jax.Array, weights: jax.Array, cache: jax.Array, table: Table, seen: jax.Array, k: int, layer: Any
-) -> tuple[Selection, jax.Array]:
-    """The best of the ascending positions `seen`, and the ranks of them all."""
-    rank = ranks(*fp4.scores_at(q, weights, cache, tables.slots_of(table, seen), layer))
-    columns = best(rank, k)
+    q: jax.Array,
+    weights: jax.Array,
+    cache: jax.Array,
+    table: Table[jax.Array],
+    seen: jax.Array,
+    k: int,
+    layer: int | jax.Array | None,
+) -> tuple[Selection[jax.Array], jax.Array]:
+    """The best of the ascending positions `seen`, and the ordinals of them all."""
+    order = ordinals(*fp4.scores_at(q, weights, cache, tables.slots_of(table, seen), layer))
+    columns = best(order, k)
     positions = jnp.where(columns >= 0, jnp.take_along_axis(seen, columns, 1), -1)
-    return Selection(positions, tables.slots_of(table, positions)), rank
+    return Selection(positions, tables.slots_of(table, positions)), order
 
 
 def select_dense(
     q: jax.Array,
     weights: jax.Array,
     cache: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array | None = None,
     *,
     k: int = 512,
     positions: jax.Array | None = None,
-    layer: Any = None,
+    layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
     memory_budget: int | None = None,
-) -> Selection:
+) -> Selection[jax.Array]:
     lengths = tables.visible_keys(table, lengths, positions)
     return _select(q, weights, cache, table, fp4.dense_positions(table, lengths), k, layer)[0]
 
@@ -56,38 +62,38 @@ def select_and_publish(
     q: jax.Array,
     weights: jax.Array,
     cache: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array | None = None,
     *,
     k: int = 512,
     num_candidates: int = 2048,
     positions: jax.Array | None = None,
-    layer: Any = None,
+    layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
     memory_budget: int | None = None,
-) -> tuple[Selection, jax.Array]:
+) -> tuple[Selection[jax.Array], jax.Array]:
     lengths = tables.visible_keys(table, lengths, positions)
-    selection, rank = _select(q, weights, cache, table, fp4.dense_positions(table, lengths), k, layer)
-    return selection, _publish(rank, lengths, num_candidates)
+    selection, order = _select(q, weights, cache, table, fp4.dense_positions(table, lengths), k, layer)
+    return selection, _publish(order, lengths, num_candidates)
 
 
 def select_from_candidates(
     q: jax.Array,
     weights: jax.Array,
     cache: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array | None = None,
     candidates: jax.Array | None = None,
     *,
     k: int = 512,
     is_sorted: bool = False,
     positions: jax.Array | None = None,
-    layer: Any = None,
+    layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
     memory_budget: int | None = None,
-) -> Selection:
+) -> Selection[jax.Array]:
     assert candidates is not None
     blocks = jnp.sort(candidates)
     blocks = blocks.at[:, 1:].set(jnp.where(blocks[:, 1:] == blocks[:, :-1], -1, blocks[:, 1:]))
@@ -98,7 +104,14 @@ def select_from_candidates(
 def for_rank(select: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a layer give only one rank's run of the rows, padded with rows that see nothing."""
 
-    def part(table: Table, lengths: Any, positions: Any, rank: Any = 0, world: int = 1, **arguments: Any) -> Any:
+    def part(
+        table: Table[jax.Array],
+        lengths: jax.Array | None,
+        positions: jax.Array | None,
+        rank: int | jax.Array = 0,
+        world: int = 1,
+        **arguments: Any,
+    ) -> Any:
         lengths = tables.visible_keys(table, lengths, positions)
         if world > 1 and len(lengths):
             share = -(-len(lengths) // world)

@@ -48,11 +48,13 @@ def _like(pool: jax.Array, conv: jax.Array) -> jax.Array:
     return conv.mT if conv.shape[-1] != pool.shape[-1] else conv
 
 
-def _layer_of(record: Any, layer: Any) -> tuple[Any, ...]:
+def _layer_of(record: Any, layer: int | jax.Array | None) -> tuple[Any, ...]:
     return (layer,) if record.conv.ndim == (4 if isinstance(record, KdaState) else 5) else ()
 
 
-def _live(slots: jax.Array, layer: Any, state: KdaState, *others: KdaScratch) -> jax.Array:
+def _live(
+    slots: jax.Array, layer: int | jax.Array | None, state: KdaState[jax.Array], *others: KdaScratch[jax.Array]
+) -> jax.Array:
     live = _within(slots, state.conv.shape[-3])
     for record in (state, *others):
         if _layer_of(record, layer):
@@ -60,7 +62,7 @@ def _live(slots: jax.Array, layer: Any, state: KdaState, *others: KdaScratch) ->
     return live
 
 
-def _rows(slots: jax.Array, scratch_rows: Any, ring_rows: Any) -> tuple[jax.Array, jax.Array]:
+def _rows(slots: jax.Array, scratch_rows: jax.Array | None, ring_rows: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     scratch_rows = jnp.arange(len(slots)) if scratch_rows is None else scratch_rows[: len(slots)]
     return scratch_rows, slots if ring_rows is None else ring_rows[: len(slots)]
 
@@ -69,14 +71,14 @@ def _run(
     qkv: jax.Array,
     gate: jax.Array,
     beta: jax.Array,
-    weights: KdaWeights,
-    start: KdaState,
+    weights: KdaWeights[jax.Array],
+    start: KdaState[jax.Array],
     live: jax.Array,
     lower_bound: float | None,
     norm_gate: jax.Array | None,
     norm_eps: float,
     round_conv: bool,
-) -> tuple[jax.Array, KdaSnapshots, KdaRing]:
+) -> tuple[jax.Array, KdaSnapshots[jax.Array], KdaRing[jax.Array]]:
     """The output from each request's `start`, and both kinds of scratch with a row for each request."""
     requests, tokens, heads, _ = gate.shape
     weights = jax.tree.map(widen, weights)
@@ -108,10 +110,10 @@ def kda_verify(
     qkv: jax.Array,
     gate: jax.Array,
     beta: jax.Array,
-    weights: KdaWeights,
-    state: KdaState,
+    weights: KdaWeights[jax.Array],
+    state: KdaState[jax.Array],
     slots: jax.Array,
-    scratch: KdaScratch,
+    scratch: KdaScratch[jax.Array],
     *,
     lower_bound: float | None,
     scratch_rows: jax.Array | None = None,
@@ -120,8 +122,8 @@ def kda_verify(
     norm_eps: float = 1e-5,
     chunked: bool = False,
     round_conv: bool = True,
-    layer: Any = None,
-) -> tuple[jax.Array, KdaScratch]:
+    layer: int | jax.Array | None = None,
+) -> tuple[jax.Array, KdaScratch[jax.Array]]:
     live = _live(slots, layer, state, scratch)
     start = jax.tree.map(lambda pool: _read(pool, _layer_of(state, layer), slots), state)
     out, snapshots, ring = _run(qkv, gate, beta, weights, start, live, lower_bound, norm_gate, norm_eps, round_conv)
@@ -141,16 +143,16 @@ def kda_decode(
     qkv: jax.Array,
     gate: jax.Array,
     beta: jax.Array,
-    weights: KdaWeights,
-    state: KdaState,
+    weights: KdaWeights[jax.Array],
+    state: KdaState[jax.Array],
     slots: jax.Array,
     *,
     lower_bound: float | None,
     norm_gate: jax.Array | None = None,
     norm_eps: float = 1e-5,
     round_conv: bool = True,
-    layer: Any = None,
-) -> tuple[jax.Array, KdaState]:
+    layer: int | jax.Array | None = None,
+) -> tuple[jax.Array, KdaState[jax.Array]]:
     live, at = _live(slots, layer, state), _layer_of(state, layer)
     start = jax.tree.map(lambda pool: _read(pool, at, slots), state)
     qkv, gate, beta, norm_gate = jax.tree.map(lambda x: x[:, None], (qkv, gate, beta, norm_gate))
@@ -159,14 +161,14 @@ def kda_decode(
     return out[:, 0], jax.tree.map(lambda pool, x: _write(pool, at, slots, live, x), state, new)
 
 
-def _steps(scratch: KdaScratch) -> int:
+def _steps(scratch: KdaScratch[jax.Array]) -> int:
     held = scratch.recurrent.shape[-4] if isinstance(scratch, KdaSnapshots) else scratch.k.shape[-2]
     return min(held, scratch.conv.shape[-3])
 
 
 def kda_commit(
-    state: KdaState,
-    scratch: KdaScratch,
+    state: KdaState[jax.Array],
+    scratch: KdaScratch[jax.Array],
     slots: jax.Array,
     accepted: jax.Array,
     *,
@@ -174,7 +176,7 @@ def kda_commit(
     ring_rows: jax.Array | None = None,
     track_slots: jax.Array | None = None,
     track_steps: jax.Array | None = None,
-) -> KdaState:
+) -> KdaState[jax.Array]:
     rows, ring_rows = _rows(slots, scratch_rows, ring_rows)
     live = _within(slots, state.conv.shape[-3]) & _within(rows, scratch.conv.shape[-4])
     live &= (accepted > 0) & (accepted <= _steps(scratch))
@@ -184,7 +186,7 @@ def kda_commit(
     if track_slots is not None and track_steps is not None:
         targets.insert(0, (track_slots, track_steps, live & (track_steps >= 0) & (track_steps < accepted)))
 
-    def after(state: KdaState, layer: tuple[Any, ...], step: jax.Array) -> KdaState:
+    def after(state: KdaState[jax.Array], layer: tuple[Any, ...], step: jax.Array) -> KdaState[jax.Array]:
         conv = _like(state.conv, _read(scratch.conv, layer, rows, step))
         if isinstance(scratch, KdaSnapshots):
             return KdaState(_read(scratch.recurrent, layer, rows, step), conv)
@@ -195,7 +197,7 @@ def kda_commit(
 
         return KdaState(lax.fori_loop(0, _steps(scratch), token, widen(_read(state.recurrent, layer, slots))), conv)
 
-    def commit(state: KdaState, *layer: Any) -> KdaState:
+    def commit(state: KdaState[jax.Array], *layer: jax.Array) -> KdaState[jax.Array]:
         for (at, _, where), new in zip(targets, [after(state, layer, step) for _, step, _ in targets], strict=True):
             state = KdaState(
                 _write(state.recurrent, layer, at, where, new.recurrent), _write(state.conv, layer, at, where, new.conv)

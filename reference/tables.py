@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels.records import PageTable, SlotList, Table
 
 
-def capacity(table: Table) -> int:
+def capacity(table: Table[jax.Array]) -> int:
     if isinstance(table, SlotList):
         return int(table.capacity or max(len(table.slots), 1))
     if isinstance(table, PageTable):
@@ -16,7 +16,7 @@ def capacity(table: Table) -> int:
     return int(-(-table.slots.shape[1] // table.ratio))
 
 
-def slots_of(table: Table, positions: jax.Array) -> jax.Array:
+def slots_of(table: Table[jax.Array], positions: jax.Array) -> jax.Array:
     """The slots of positions `[rows, n]` within the capacity; -1 for a negative position or an unusable entry."""
     if isinstance(table, SlotList):
         starts = jnp.asarray(table.starts)[:, None]
@@ -37,13 +37,13 @@ def slots_of(table: Table, positions: jax.Array) -> jax.Array:
     return jnp.where(usable & (slots >= 0), slots, -1).astype(jnp.int32)
 
 
-def of_rows(table: Table, rows: jax.Array) -> Table:
+def of_rows(table: Table[jax.Array], rows: jax.Array) -> Table[jax.Array]:
     if isinstance(table, SlotList):
         return dataclasses.replace(table, starts=jnp.asarray(table.starts)[rows])
     return dataclasses.replace(table, requests=rows if table.requests is None else jnp.asarray(table.requests)[rows])
 
 
-def visible_keys(table: Table, lengths: jax.Array | None, positions: jax.Array | None) -> jax.Array:
+def visible_keys(table: Table[jax.Array], lengths: jax.Array | None, positions: jax.Array | None) -> jax.Array:
     if lengths is None:
         assert positions is not None
         lengths = (jnp.clip(positions, -1, 2**31 - 2) + 1) // table.ratio

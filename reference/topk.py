@@ -12,7 +12,7 @@ from pallas_kernels.reference import tables
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 
 
-def ranks(scores: jax.Array, eligible: jax.Array) -> jax.Array:
+def ordinals(scores: jax.Array, eligible: jax.Array) -> jax.Array:
     """Integers that order like the scores: -0 equals +0, NaN equals -inf, and what is not eligible is below both.
 
     They come from the bits, because float comparisons flush subnormals on some devices.
@@ -23,10 +23,10 @@ def ranks(scores: jax.Array, eligible: jax.Array) -> jax.Array:
     return jnp.where(eligible, jnp.where(bits < 0, -size, size), _LOWEST)
 
 
-def best(rank: jax.Array, k: int) -> jax.Array:
-    """The columns of each row's best `k` eligible ranks, the lower column among equals: ascending, then -1."""
-    width = rank.shape[1]
-    values, columns = lax.top_k(rank, min(k, width))
+def best(order: jax.Array, k: int) -> jax.Array:
+    """The columns of each row's best `k` eligible ordinals, the lower column among equals: ascending, then -1."""
+    width = order.shape[1]
+    values, columns = lax.top_k(order, min(k, width))
     columns = jnp.sort(jnp.where(values > _LOWEST, columns, width))
     columns = jnp.where(columns < width, columns, -1).astype(jnp.int32)
     return jnp.pad(columns, ((0, 0), (0, k - columns.shape[1])), constant_values=-1)
@@ -40,7 +40,7 @@ def top_k(
     starts: jax.Array | None = None,
     return_values: bool = False,
     offsets: jax.Array | None = None,
-    table: Table | None = None,
+    table: Table[jax.Array] | None = None,
 ) -> Any:
     rows, width = scores.shape
     first = jnp.zeros((rows, 1), jnp.int32) if starts is None else jnp.clip(starts, 0, width).astype(jnp.int32)[:, None]
@@ -50,7 +50,7 @@ def top_k(
         eligible &= index < lengths[:, None]
     if table is not None:
         eligible &= index < tables.capacity(table)
-    columns = best(ranks(scores, eligible), k)
+    columns = best(ordinals(scores, eligible), k)
     picked = columns >= 0
     picks = jnp.where(picked, columns - first, -1)
     result: Any = picks

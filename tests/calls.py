@@ -1,12 +1,12 @@
 """One small call of every op, as its name and its arguments in NumPy."""
 
-import blocks_support
-import kda_support
 import numpy as np
-from prefill_support import as_slot_list, ragged
-from support import BF16, E4M3, REFERENCE, candidate_lists, ints, problem
 
 import pallas_kernels as pk
+from tests.blocks import support as blocks_support
+from tests.indexer.support import as_slot_list, ragged
+from tests.kda import support as kda_support
+from tests.support import BF16, E4M3, REFERENCE, candidate_lists, ints, problem
 
 
 def every_op():

@@ -12,14 +12,14 @@ if "PALLAS_KERNELS_CACHE_DIR" not in os.environ:  # Workers inherit it, and so s
     os.environ["PALLAS_KERNELS_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 
 import hypothesis
-import ptx_digests
 import pytest
 import torch
-from support import ON_GPU, SMALL_GPU, SMALL_TILE, Ops
 
 from pallas_kernels import bridge, dispatch
 from pallas_kernels.gpu.devices import EXAMPLES
-from pallas_kernels.indexer import tiling
+from pallas_kernels.indexer import scratch
+from tests.gpu import ptx_digests
+from tests.support import ON_GPU, SMALL_GPU, SMALL_SLAB, Ops
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -70,7 +70,7 @@ def kernels(request, monkeypatch):
     device = EXAMPLES.get(getattr(request, "param", request.config.getoption("--arch")))
     if not ON_GPU:
         device = dataclasses.replace(device or SMALL_GPU, multiprocessors=SMALL_GPU.multiprocessors)
-        monkeypatch.setattr(tiling, "MOST_ROWS", SMALL_TILE)
+        monkeypatch.setattr(scratch, "MOST_ROWS", SMALL_SLAB)
     with dispatch.targeting(device, interpreted=not ON_GPU) if device else contextlib.nullcontext():
         yield
 
@@ -82,7 +82,7 @@ def unknown_jax(monkeypatch):
     @contextlib.contextmanager
     def context():
         with monkeypatch.context() as patch, pytest.warns(UserWarning, match="calls go through DLPack"):
-            patch.setattr(bridge.dispatch, "_direct_obstacle", lambda _: "the JAX is unknown")
+            patch.setattr(bridge.dispatch, "direct_obstacle", lambda _: "the JAX is unknown")
             patch.setattr(bridge.plans, "sites", collections.OrderedDict())
             yield
 

@@ -8,7 +8,7 @@ struct launch {
 };
 
 struct launch last_launch;
-long first_argument, loaded_on, launched_on;
+long first_argument, loaded_on, launched_on, descriptors;
 /* A test may change these. */
 int architecture = 90, version = 13000, cluster_limit = 16, load_status, launch_status;
 static __thread int device;
@@ -40,6 +40,8 @@ int cuOccupancyMaxActiveClusters(int *clusters, long function, const struct laun
   *clusters = launch->grid[0] <= cluster_limit;
   return 0;
 }
+
+int cuTensorMapEncodeTiled(void) { descriptors++; return 0; }
 
 /* A handle is the device that was current at the load, plus one. */
 int cuModuleLoadData(long *module) { *module = device + 1; return load_status; }

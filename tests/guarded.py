@@ -6,11 +6,11 @@ from unittest import mock
 
 import jax
 import torch
-from support import DEVICE, map_arrays, tensors
 
 from pallas_kernels import bridge
 from pallas_kernels.bridge import direct
 from pallas_kernels.op import OPS
+from tests.support import DEVICE, map_arrays, tensors
 
 POISON = 0x7F
 """Huge as any integer or wide float, and NaN as FP8."""

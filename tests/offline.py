@@ -1,6 +1,6 @@
 """Compiles kernels to machine code through a stub driver, and launches each into it. Run by `test_compile`.
 
-`python tests/offline.py sm80|sm90|sm100|sm120 NAME...` prints the assembler's report on the named cases' kernels.
+`python -m tests.offline sm80|sm90|sm100|sm120 NAME...` prints the assembler's report on the named cases' kernels.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
-from pallas_kernels import dispatch
+from pallas_kernels import dispatch, tutorial
 from pallas_kernels.bridge.direct import Recorder
 from pallas_kernels.gpu import compiler, plugin
 from pallas_kernels.gpu.devices import EXAMPLES, H100
@@ -155,6 +155,15 @@ EACH_KERNEL = [
     *("blocks_of_drafts", "blocks_local_best", "blocks_merge", "kda_decode", "kda_ring", "kda_replay"),
     *("kda_chunked", "blocks_prefill"),
 ]
+IN_TILES = {
+    "page_scores": (
+        tutorial.page_scores,
+        shaped("bfloat16", 32, 64, 128),
+        shaped("bfloat16", 5000, 64, 128),
+        shaped("int32", 32, 99),
+    ),
+}
+"""For sm90 alone."""
 
 
 def record(device, function, *arguments):
@@ -187,16 +196,18 @@ def compile_and_launch(device, step, driver):
     kernel, launch = step.kernel, Launch.in_dll(driver, "last_launch")
     entry = plugin.load(kernel, compiler.lower(kernel, device), 0)
     arguments = [0xA5 << 32] * len(step.sizes + step.inputs + step.outputs)
+    (descriptors := ctypes.c_long.in_dll(driver, "descriptors")).value = 0
     assert not entry(0x5150, struct.pack(f"{len(arguments) + 1}Q", *arguments, step.grid))
     assert (launch.stream, ctypes.c_long.in_dll(driver, "first_argument").value) == (0x5150, arguments[0])
     assert (launch.grid[0] * launch.grid[1], launch.block[0]) == (step.grid * kernel.cluster, kernel.threads)
     assert launch.shared <= device.shared_bytes
     print(f"launched {kernel.body.__name__}: {step.grid} x {kernel.threads} threads, {launch.shared} bytes", flush=True)
+    print(f"with {descriptors.value} descriptors", flush=True)
 
 
 if __name__ == "__main__":
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     stub = load_stub(target := EXAMPLES[sys.argv[1]])
     for name in sys.argv[2:]:
-        for launched in record(target, *CASES[name]):
+        for launched in record(target, *(CASES | IN_TILES)[name]):
             compile_and_launch(target, launched, stub)

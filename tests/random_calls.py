@@ -7,12 +7,12 @@ import dataclasses
 import math
 import random
 
-import kda_support
 import numpy as np
-from support import BF16, E4M3, E5M2, INT_MAX, candidate_lists, few_bit_rope, random_scores, vectors
 
 import pallas_kernels as pk
 from pallas_kernels.op import OPS
+from tests.kda import support as kda_support
+from tests.support import BF16, E4M3, E5M2, INT_MAX, candidate_lists, few_bit_rope, random_scores, vectors
 
 F32, F16 = np.float32, np.float16
 HOSTILE = [-1, -7, -(2**31), 2**26, 2**30, INT_MAX]
@@ -298,7 +298,7 @@ def kda_commit(d):
     return dict(state=x.state, scratch=x.scratch, slots=slots, accepted=accepted, **_kda_rows(d, x, deal), **tracking)
 
 
-NAMES = [name for name, op in OPS.items() if op.launch]
+NAMES = [name for name in pk.reference.__all__ if OPS[name].launch]
 
 
 def random_call(name, shape_seed, seed, scale=1):

@@ -1,4 +1,4 @@
-"""Runs the ops that span ranks, in a process set up for it: `python tests/ranks.py shard_map|gloo|nccl FAMILY...`."""
+"""Runs the ops that span ranks, in a process set up for it: `python -m tests.ranks shard_map|gloo|nccl FAMILY...`."""
 
 import contextlib
 import functools
@@ -9,14 +9,14 @@ import tempfile
 import jax
 import numpy as np
 import torch
-from blocks_support import awkward_problem, by_sorting, dealt
-from prefill_support import layers, ragged
-from support import REFERENCE, SMALL_GPU, SMALL_TILE, assert_same, tensors
 from torch import distributed
 
 import pallas_kernels as pk
 from pallas_kernels import bridge, dispatch
-from pallas_kernels.indexer import tiling
+from pallas_kernels.indexer import scratch
+from tests.blocks.support import awkward_problem, by_sorting, dealt
+from tests.indexer.support import layers, ragged
+from tests.support import REFERENCE, SMALL_GPU, SMALL_SLAB, assert_same, tensors
 
 
 def blocks_under_shard_map():
@@ -95,7 +95,7 @@ def rows_under_gloo(rank, world):
 
 
 def run(rank, world, folder, way, *families):
-    tiling.MOST_ROWS = SMALL_TILE
+    scratch.MOST_ROWS = SMALL_SLAB
     if way != "shard_map":
         distributed.init_process_group(way, init_method=f"file://{folder}/store", rank=rank, world_size=world)
     with contextlib.nullcontext() if way == "nccl" else dispatch.targeting(SMALL_GPU, interpreted=True):

@@ -1,4 +1,4 @@
-"""Runs every kernel under compute-sanitizer's memcheck, racecheck and synccheck: `python tests/sanitize.py`.
+"""Runs every kernel under compute-sanitizer's memcheck, racecheck and synccheck: `python -m tests.sanitize`.
 
 Each tool must first catch a fault planted for it. Every buffer is an allocation of its own, rounded up to 16 bytes.
 """
@@ -16,37 +16,37 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import blocks_support
-import kda_support
 import numpy as np
-import offline
 import torch
-from guarded import Guards
 from jax.experimental import pallas as pl
-from random_calls import NAMES, random_call
-from support import CHILD_PATH, ints, problem, random_scores
 
 from pallas_kernels.bridge import dispatch, loading
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.devices import H100
 from pallas_kernels.op import Op, no_results
+from tests import offline
+from tests.blocks import support as blocks_support
+from tests.guarded import Guards
+from tests.kda import support as kda_support
+from tests.random_calls import NAMES, random_call
+from tests.support import CHILD_PATH, ints, problem, random_scores
 
 SHAPES, PARTS, ATTEMPTS, PATIENCE_SECONDS = 4, 6, 3, 300
 stopping = threading.Event()
 
 
-def read_past_the_end(block, x):
-    x.at(0).store(4, x.at(block.thread + 1).load(4))
+def read_past_the_end(cta, x):
+    x.at(0).store(4, x.at(cta.thread + 1).load(4))
 
 
-def exchange_without_a_barrier(block, x):
-    block.shared.words.store(block.thread, block.thread)
-    x.at(block.thread).store(4, block.shared.words.load(block.thread ^ 64))
+def exchange_without_a_barrier(cta, x):
+    cta.shared.words.store(cta.thread, cta.thread)
+    x.at(cta.thread).store(4, cta.shared.words.load(cta.thread ^ 64))
 
 
-def split_a_warp_at_a_barrier(block, x):
-    pl.when(block.thread & 1 == 0)(lanes.sync_block)
-    x.at(block.thread).store(4, [block.thread])
+def split_a_warp_at_a_barrier(cta, x):
+    pl.when(cta.thread & 1 == 0)(lanes.sync_cta)
+    x.at(cta.thread).store(4, [cta.thread])
 
 
 FAULTS = {
@@ -97,7 +97,7 @@ def attempt(tool, job):
     # By default the tool gives up on a process whose imports take ten seconds, and has ports for only ten at once.
     options += "--target-processes", "application-only", "--launch-timeout", "0", "--max-connections", "64"
     environment = os.environ | CHILD_PATH | {"JAX_PLATFORMS": "cpu", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = "compute-sanitizer", *options, sys.executable, __file__, str(job)
+    command = "compute-sanitizer", *options, sys.executable, "-m", "tests.sanitize", str(job)
     with tempfile.TemporaryFile("w+") as log:  # If the tool crashed, its orphan would hold a pipe open for ever.
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:

@@ -18,12 +18,12 @@ from pallas_kernels import bridge
 from pallas_kernels.gpu.devices import Device
 
 ROOT = pathlib.Path(__file__).parent.parent
-CHILD_PATH = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.getenv("PYTHONPATH")]))}
+CHILD_PATH = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
 ON_GPU = pk.default_implementation()[0] == "pallas"
 DEVICE = "cuda" if ON_GPU else "cpu"
 SMALL_GPU = Device("a small Hopper", (9, 0), 16)
-SMALL_TILE = 64
-"""Rows, for the interpreter, in which a tile's idle blocks are slow."""
+SMALL_SLAB = 64
+"""Rows, for the interpreter, in which a slab's idle CTAs are slow."""
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 _AS_BITS = {torch.bfloat16: BF16, torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2}
 INT_MAX = 2**31 - 1

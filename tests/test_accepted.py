@@ -2,18 +2,22 @@
 
 import dataclasses
 
-import blocks_support
 import jax
-import kda_support
 import numpy as np
 import pytest
 import torch
-from calls import CALLS
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from kda_support import assert_close
-from prefill_support import ragged
-from support import (
+
+import pallas_kernels as pk
+from pallas_kernels import bridge
+from tests.blocks import support as blocks_support
+from tests.calls import CALLS
+from tests.indexer.support import ragged
+from tests.kda import support as kda_support
+from tests.kda.support import assert_close
+from tests.kda.test_engine import envelope, on_device
+from tests.support import (
     BF16,
     DEVICE,
     E4M3,
@@ -30,10 +34,6 @@ from support import (
     tensors,
     vectors,
 )
-from test_kda_engine import envelope, on_device
-
-import pallas_kernels as pk
-from pallas_kernels import bridge
 
 pytestmark = pytest.mark.usefixtures("kernels")
 BOTH = pytest.mark.parametrize("implementation", ["pallas", "xla"])

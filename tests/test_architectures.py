@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 import pytest
-from calls import CALLS
-from support import BF16, E4M3, REFERENCE, Ops, assert_same, ints, stable_top_k
 
 import pallas_kernels as pk
 from pallas_kernels import reference
+from tests.calls import CALLS
+from tests.support import BF16, E4M3, REFERENCE, Ops, assert_same, ints, stable_top_k
 
 OTHERS = pytest.mark.parametrize("kernels", ["sm80", "sm100", "sm120"], indirect=True)
 

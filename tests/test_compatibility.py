@@ -5,12 +5,12 @@ import pkgutil
 
 import jax
 import pytest
-import released
 import torch
-from kda_support import assert_close
-from support import ROOT, Ops, assert_same, golden, run_python
 
 import pallas_kernels.bridge  # noqa: F401 - it defines the custom ops
+from tests import released
+from tests.kda.support import assert_close
+from tests.support import ROOT, Ops, assert_same, golden, run_python
 
 GOLDEN = ROOT / "tests" / "golden"
 NAMES = json.loads((GOLDEN / "released_names.json").read_text())
@@ -33,6 +33,11 @@ def test_every_name_keeps_its_place_and_its_parameters():
         module, _, member = name.partition(":")
         assert member in pkgutil.resolve_name(module).__all__
         assert still_fits(old, released.parameters(pkgutil.resolve_name(name))), name
+
+
+def test_every_documented_module_keeps_its_names():
+    for module, *names in map(str.split, (GOLDEN / "released_modules.txt").read_text().splitlines()):
+        assert names and set(names) <= set(dir(pkgutil.resolve_name(module))), module
 
 
 @pytest.mark.parametrize(

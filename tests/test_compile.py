@@ -4,15 +4,15 @@ import re
 
 import jax
 import pytest
-from offline import CASES, EACH_KERNEL, blocks, layer, record
-from support import ON_GPU, ROOT, run_python
 
 import pallas_kernels as pk
 from pallas_kernels import dispatch
 from pallas_kernels.gpu import unstable
 from pallas_kernels.gpu.devices import EXAMPLES, H100
+from tests.offline import CASES, EACH_KERNEL, IN_TILES, blocks, layer, record
+from tests.support import ON_GPU, run_python
 
-RUNS = {"sm90": EACH_KERNEL, "sm90-more": [name for name in CASES if name not in EACH_KERNEL]}
+RUNS = {"sm90": [*EACH_KERNEL, *IN_TILES], "sm90-more": [name for name in CASES if name not in EACH_KERNEL]}
 RUNS |= dict.fromkeys(["sm80", "sm100", "sm120"], EACH_KERNEL)
 
 
@@ -28,20 +28,20 @@ def test_a_multiprocessor_has_room_for_its_part_of_a_scorer_and_no_more(architec
     cases = [(pk.fp4_scores, *layer(rows, heads, capacity=4096)) for rows in (1, 500) for heads in range(8, 65, 8)]
     for case in *cases, CASES["verify"], CASES["blocks_of_drafts"], blocks("bfloat16", 100, 1):
         step = record(device, *case)[0]
-        assert device.resident_blocks(sum(dict(step.kernel.shared).values())) * device.multiprocessors == step.grid
+        assert device.resident_ctas(sum(dict(step.kernel.shared).values())) * device.multiprocessors == step.grid
 
 
 @pytest.mark.skipif(ON_GPU, reason="the stub driver stands in for a GPU")
 @pytest.mark.parametrize("run", RUNS)
 def test_kernels_compile_without_spills_and_launch(run):
     names, device = RUNS[run], EXAMPLES[run.removesuffix("-more")]
-    log = run_python(
-        ROOT / "tests" / "offline.py", device.architecture, *names, JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_SASS="1"
-    )
+    log = run_python("-m", "tests.offline", device.architecture, *names, JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_SASS="1")
     assert set(re.findall(r"for '(sm_\d+)a?'", log)) == {device.architecture.replace("sm", "sm_")}
     launched, registers = re.findall(r"launched (\w+): (\d+) x (\d+)", log), re.findall(r"Used (\d+) registers", log)
     assert len(launched) >= len(names)
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * len(launched)
+    if "page_scores" in names:
+        assert "with 2 descriptors" in log and all(x in log for x in ("UTMALDG", "SYNCS", "HGMMA"))
     # See `lanes.warp_reduce`.
     assert "REDUX" in log and not re.findall(r"@!?U?P\d +REDUX.*", log)
     for (name, grid, threads), count in zip(launched, registers, strict=True):
@@ -50,9 +50,9 @@ def test_kernels_compile_without_spills_and_launch(run):
 
 
 @pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | IN_TILES)
 def test_a_jitted_op_is_nothing_but_its_kernels(name):
-    function, *arguments = CASES[name]
+    function, *arguments = (CASES | IN_TILES)[name]
     with dispatch.targeting(H100, interpreted=False), unstable.lowering_for(H100.capability, H100.shared_bytes):
         program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     assert set(re.findall(r"= \"?stablehlo\.(\w+)", program)) == {"custom_call"}

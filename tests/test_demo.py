@@ -4,12 +4,12 @@ import re
 
 import jax
 import pytest
-from support import ON_GPU, ROOT, run_python
 
 import pallas_kernels as pk
 from pallas_kernels import demo, reference
+from tests.support import ON_GPU, ROOT, run_python
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_demo_finds_its_matches_and_names_its_implementation():
@@ -41,6 +41,28 @@ def test_the_demo_fails_if_a_layer_is_wrong(monkeypatch, capsys):
     assert "layer 0  dense     found 0 of 24" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_the_examples_run(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+
+
+def test_the_tutorials_excerpts_are_from_its_source():
+    excerpts = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "adding-an-op.md").read_text(), re.DOTALL)
+    source = (ROOT / "pallas_kernels" / "tutorial.py").read_text()
+    assert excerpts and all(" ".join(x.split()) in " ".join(source.split()) for x in excerpts)
+
+
+def test_every_link_leads_somewhere_and_every_op_has_a_page():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL), re.MULTILINE)
+        slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+        return {f"{slug}-{n}" if (n := slugs[:i].count(slug)) else slug for i, slug in enumerate(slugs)}
+
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
+    titles = "".join(page.read_text().partition("\n")[0] for page in PAGES if page.parent.name == "ops")
+    assert sorted(re.findall(r"`(\w+)`", titles)) == reference.__all__

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from support import BF16, DEVICE, ON_GPU, Ops, ints, problem, tensors
 
 import pallas_kernels as pk
 from pallas_kernels import bridge
+from tests.support import BF16, DEVICE, ON_GPU, Ops, ints, problem, tensors
 
 X = problem([5, 9], 128)
 SCORES = np.zeros((2, 10), np.float32)
@@ -105,7 +105,7 @@ def test_bad_strides_alignment_devices_and_outputs_are_refused_before_any_write(
         ),
         (dict(cache=pool.as_strided(X.cache.shape, (4356, 1))), r"cache must .* strides \(4356, 1\)"),
         (dict(cache=pool.view(40, -1)[:, ::2]), "cache must have a contiguous last axis"),
-        (dict(lengths=x["lengths"].to("cpu" if ON_GPU else "meta")), "lengths must be on the same device as cache"),
+        (dict(lengths=x["lengths"].to("cpu" if ON_GPU else "meta")), "lengths must be on the same device as q"),
         (dict(k=9), r"out.slots must be at least \[2, 9\]"),
         (dict(out=out), "out must be a Selection"),
         (dict(out=pk.Selection(out.long(), out)), "out.positions must be int32"),

@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT
+
+from tests.support import ROOT
 
 UV = os.environ.get("PALLAS_KERNELS_UV")
 

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
-from offline import shaped
-from support import DEVICE, map_arrays
 
 import pallas_kernels as pk
 from pallas_kernels import bridge, checks
 from pallas_kernels.bridge.arguments import torch_dtype
-from pallas_kernels.gpu.kernel import Launcher
+from pallas_kernels.gpu.launcher import Launcher
+from tests.offline import shaped
+from tests.support import DEVICE, map_arrays
 
 
 def i32(*shape):
@@ -115,7 +115,7 @@ def test_the_limit_is_accepted_and_one_more_refused(kernels, monkeypatch, call, 
     def launch(*_, **__):
         raise Accepted
 
-    monkeypatch.setattr(Launcher, "launch", launch)
+    monkeypatch.setattr(Launcher, "per_thread", launch)
     with pytest.raises(Accepted):
         call(name, make(limit))
     with pytest.raises(ValueError, match=f"^{argument}[. ]"):

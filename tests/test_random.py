@@ -4,13 +4,13 @@ import jax
 import numpy as np
 import pytest
 import torch
-from guarded import Guards
-from kda_support import assert_close
-from random_calls import NAMES, random_call
-from support import ON_GPU, REFERENCE, Ops, arrays, assert_same, map_arrays, tensors
 
 from pallas_kernels import bridge
 from pallas_kernels.op import OPS
+from tests.guarded import Guards
+from tests.kda.support import assert_close
+from tests.random_calls import NAMES, random_call
+from tests.support import ON_GPU, REFERENCE, Ops, arrays, assert_same, map_arrays, tensors
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SHAPES, DRAWS, SCALE = (10, 13, 1) if ON_GPU else (1, 2, 1 / 64)

@@ -6,7 +6,8 @@ import signal
 import threading
 
 import pytest
-import sanitize
+
+from tests import sanitize
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_a_hung_tool_is_ended_with_its_children(tool, monkeypatch):
 @pytest.mark.timeout(60)
 def test_a_terminated_run_leaves_no_process_behind(tool, monkeypatch):
     monkeypatch.setattr(sanitize.torch.cuda, "is_available", lambda: True)
-    starts = tool(f'case "$*" in *memcheck*.py\\ 0) sleep 1; kill {os.getpid()};; esac; sleep 90 & wait')
+    starts = tool(f'case "$*" in *memcheck*.sanitize\\ 0) sleep 1; kill {os.getpid()};; esac; sleep 90 & wait')
     handler = signal.getsignal(signal.SIGTERM)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from random_calls import NAMES
-from support import DEVICE, ON_GPU, ROOT, run_python
 
 from pallas_kernels import bridge
 from pallas_kernels.selfcheck import cases, frameworks, run
+from tests.random_calls import NAMES
+from tests.support import DEVICE, ON_GPU, ROOT, run_python
 
 SMALL = cases.make(1024, 1)
 

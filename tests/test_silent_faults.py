@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from calls import CALLS
-from support import BF16, DEVICE, REFERENCE, Ops, arrays, assert_same, ints, problem, stable_top_k, tensors
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pallas_kernels as pk
 from pallas_kernels import bridge
+from tests.calls import CALLS
+from tests.support import BF16, DEVICE, REFERENCE, Ops, arrays, assert_same, ints, problem, stable_top_k, tensors
 
 pytestmark = pytest.mark.usefixtures("kernels")
 BOTH = pytest.mark.parametrize("implementation", ["pallas", "xla"])

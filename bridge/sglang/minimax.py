@@ -11,7 +11,7 @@ from pallas_kernels.bridge import api
 from pallas_kernels.bridge.hooks import require
 from pallas_kernels.bridge.sglang.common import KERNELS, Server, gatherer, rows_each
 from pallas_kernels.records import PagedTokenTable, TokenTable
-from pallas_kernels.topk import tiling
+from pallas_kernels.topk import coarse
 
 _MODEL_HEADS = 4
 _rows_of_batches = WeakTensorKeyDictionary()
@@ -53,8 +53,8 @@ def warm_up(server: Server) -> None:
     )
     keys, size = backend.kv_pool.get_index_k_buffer(layer.attn.layer_id), backend.block_size_k
     dtype = keys.dtype if backend.fp8_attn_gemm else torch.bfloat16
-    for rows in tiling.COARSE_ROWS:
-        for blocks in tiling.widths_up_to(-(-backend.max_kv_len // size)):
+    for rows in coarse.COARSE_ROWS:
+        for blocks in coarse.widths_up_to(-(-backend.max_kv_len // size)):
             request, cu_seqlens = server.blank(1), server.blank(2)
             flash_prefill_with_topk_index(
                 server.blank(rows, layer.num_idx_heads, 128, dtype=dtype), keys, None, None, server.req_to_token,

@@ -19,7 +19,6 @@ from pallas_kernels.bridge.hooks import Hook
 from pallas_kernels.bridge.sglang import families, warming
 from pallas_kernels.bridge.warm import warm_up
 from pallas_kernels.dispatch import forced_target
-from pallas_kernels.gpu import plugin as jax_plugin
 from pallas_kernels.plugins import SGLANG_SETTING as SETTING
 from pallas_kernels.plugins import asked_of_sglang
 
@@ -149,7 +148,7 @@ def _obstacle() -> str | None:
             "pallas-kernels has not been tested with SGLang %s, and hooks what has kept its signature", found
         )
     # Through DLPack a call would be slower than SGLang's, and no graph could capture it.
-    return None if (target := forced_target.get()) and target.interpreted else jax_plugin.obstacle()
+    return dispatch.direct_obstacle(forced_target.get())
 
 
 def register() -> Plugin | None:

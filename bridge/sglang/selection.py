@@ -8,7 +8,7 @@ from pallas_kernels.bridge import api, dispatch
 from pallas_kernels.bridge.hooks import require
 from pallas_kernels.bridge.sglang.common import KERNELS, Server, rows_each
 from pallas_kernels.records import PageTable, Selection, TokenTable
-from pallas_kernels.topk import tiling
+from pallas_kernels.topk import coarse
 
 _ROW_ALIGNMENT = 256
 """In scores; enough for each of SGLang's selectors."""
@@ -21,15 +21,15 @@ def warm_up(server: Server) -> None:
         return
     k, page, context = server.config.index_topk, 64, server.req_to_token.shape[1] // (4 if v4 else 1)
     is_ragged = sparse and (sparse.dsa_kv_cache_store_fp8 or sparse.dsa_prefill_impl == "flashmla_sparse_q8")
-    for rows in tiling.COARSE_ROWS:
+    for rows in coarse.COARSE_ROWS:
         each, (out, raw) = server.blank(rows), server.req_to_token.new_empty(2, rows, k)
-        for width in tiling.widths_up_to(min(-(-context // page) * page, checks.MAX_WIDTH)):
+        for width in coarse.widths_up_to(min(-(-context // page) * page, checks.MAX_WIDTH)):
             scores, pages = server.blank(rows, width, dtype=torch.float32), server.blank(rows, width // page)
             for also in (None, raw) if v4 else (None,):
                 topk_transform_paged_v2(scores, each, pages, out, page, each, also)
             if sparse and not is_ragged:
                 topk_transform_packed_v2(scores, each, pages, out, page, row_starts=each, row_to_batch=each)
-        for width in tiling.widths_up_to(min(server.most_tokens, checks.MAX_WIDTH) // 4 * 4) if is_ragged else ():
+        for width in coarse.widths_up_to(min(server.most_tokens, checks.MAX_WIDTH) // 4 * 4) if is_ragged else ():
             scores = server.blank(rows, width, dtype=torch.float32)
             topk_transform_ragged_v2(scores, each, out_offsets=each, out_indices=out, row_starts=each)
 

@@ -30,7 +30,7 @@ def _transposed(states: dict[int, Tensor]) -> Tensor:
 
 
 def forward(
-    layer: Layer, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **_: Any
+    layer: Layer, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **unused: Any
 ) -> Tensor:
     layer.check(hidden_states)
     require(_is_decode(layer, hidden_states, cache_params), "one new token, after a cached state")

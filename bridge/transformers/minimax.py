@@ -52,11 +52,11 @@ def forward(
     keys = keys.transpose(1, 2)
     if past_key_values is not None:
         keys = past_key_values.layers[indexer.layer_idx].update_index(keys)
-    length, rows = keys.shape[2], {}
+    length, row_starts = keys.shape[2], None
     table = TokenTable(torch.arange(batch * length, dtype=torch.int32, device=device).view(batch, length))
     if tokens > 1:
         table = TokenTable(table.slots, torch.arange(batch * tokens, device=device) // tokens)
-        rows = dict(row_starts=torch.arange(0, batch * tokens + 1, tokens, device=device))
+        row_starts = torch.arange(0, batch * tokens + 1, tokens, device=device)
     try:
         ids = api.select_blocks(
             q.flatten(0, 1),
@@ -67,7 +67,7 @@ def forward(
             block_size=indexer.block_size,
             local_blocks=indexer.local_blocks,
             scale=_UNSCALED,
-            **rows,
+            row_starts=row_starts,
             **layer.options,
         )
     except (ValueError, TypeError) as error:

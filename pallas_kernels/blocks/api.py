@@ -5,9 +5,9 @@ from typing import Literal
 
 import jax
 
-from pallas_kernels import dispatch
+from pallas_kernels import dispatch, ranks
 from pallas_kernels.blocks import op
-from pallas_kernels.blocks import split as splitting
+from pallas_kernels.blocks.split import Splitting, select
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import Table
 
@@ -15,7 +15,7 @@ from pallas_kernels.records import Table
 def select_blocks(
     q: jax.Array,
     keys: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array,
     *,
     k: int = 16,
@@ -59,13 +59,18 @@ def select_blocks(
     Returns:
         int32 `[heads, rows, k]` block ids, ascending, then -1.
     """
-    return dispatch.across_ranks(splitting.select_blocks, op.SELECT_BLOCKS, **locals())
+    call = op.SelectBlocks(
+        q, keys, table, lengths, block_size, init_blocks, local_blocks, score, scale,
+        rows_per_request, row_starts, layer, k,
+    )  # fmt: skip
+    splitting = Splitting(split, replicas, expected_length)
+    return select(dispatch.Frontend(implementation), call, splitting, ranks.along(axis_name))
 
 
 def block_scores(
     q: jax.Array,
     keys: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array,
     *,
     block_size: int = 128,
@@ -82,7 +87,7 @@ def block_scores(
     layer: int | jax.Array | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The scores that `select_blocks`, whose arguments it takes, ranks: all of them, or one rank's.
+    """The scores that `select_blocks`, whose arguments it takes, chooses by: all of them, or one rank's.
 
     A block with no visible key gets -inf, and no other does: a product that is NaN or -inf counts as the lowest float.
 
@@ -95,7 +100,11 @@ def block_scores(
     Returns:
         float32 `[heads, rows, ceil(blocks / world)]`; for a gathered `q`, behind an axis of `world // replicas`.
     """
-    return dispatch.call(op.BLOCK_SCORES, **locals())
+    call = op.BlockScores(
+        q, keys, table, lengths, block_size, init_blocks, local_blocks, score, scale,
+        rows_per_request, row_starts, layer, rank, world, replicas, skip_up_to,
+    )  # fmt: skip
+    return dispatch.run(op.BLOCK_SCORES, call, implementation)
 
 
 def local_best_blocks(
@@ -112,9 +121,9 @@ def local_best_blocks(
     Returns int32 `[heads, rows, k, 2]`, a score's bits and a block id, by ascending id and then with id -1. From
     the scores of a gathered `q` it is `[world, heads, rows, k, 2]`, of which part `i` is to be sent to rank `i`.
     """
-    return dispatch.call(op.LOCAL_BEST_BLOCKS, **locals())
+    return dispatch.run(op.LOCAL_BEST_BLOCKS, op.LocalBestBlocks(scores, k, rank, world, replicas), implementation)
 
 
 def merge_best_blocks(candidates: jax.Array, *, implementation: Implementation = None) -> jax.Array:
     """The result of `select_blocks`, from every rank's candidates for the same heads: `[world, heads, rows, k, 2]`."""
-    return dispatch.call(op.MERGE_BEST_BLOCKS, **locals())
+    return dispatch.run(op.MERGE_BEST_BLOCKS, op.MergeBestBlocks(candidates), implementation)

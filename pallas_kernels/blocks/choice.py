@@ -1,10 +1,10 @@
 """The kernels that choose among scored blocks: the result, or one rank's candidates for it.
 
+A CTA or a cluster takes each row and head. Both kernels call `topk.select`, which has the shared memory and the limits.
 A candidate is two words: its score's bits, then its id, or -1 if there is none.
 """
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -13,47 +13,32 @@ from pallas_kernels.blocks.queries import of_head
 from pallas_kernels.blocks.rule import LOCAL
 from pallas_kernels.blocks.shard import Shard
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.kernel import Block
+from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.topk import select
 from pallas_kernels.topk.config import Config
-from pallas_kernels.topk.keys import Row
-from pallas_kernels.topk.select import Mapper
-
-_FLOAT = np.dtype(np.float32)
-
-
-def _members(candidates: Global) -> list[Global]:
-    """`[rows, k, 2]` as its scores and its ids."""
-    ids = Global(candidates.at(0, 0, 1), candidates.dtype, candidates.shape[:2], candidates.strides[:2], False)
-    return [dataclasses.replace(ids, base=candidates.base, dtype=_FLOAT), ids]
-
-
-def _select(
-    block: Block, config: Config, k: Value, scores: Row, row: Value, outputs: list[Global], words: Mapper
-) -> None:
-    scores = dataclasses.replace(scores, lowest_is_absent=True, ceiling=LOCAL)
-    select.select(block, config, k, scores, None, lambda picks: select.write(picks, row, outputs, words))
+from pallas_kernels.topk.ordinals import Row
+from pallas_kernels.topk.output import Destination
 
 
 def choose_blocks(
-    block: Block, *, scores: Global, shard: Shard, out: Global, heads: int, k: Value, config: Config
+    cta: Cta, *, scores: Global, shard: Shard[scalars.Scalar], out: Global, heads: int, k: Value, config: Config
 ) -> None:
-    """A cluster for each row and head."""
-    row = lanes.divide(block.index, heads)
-    head = block.index - row * heads
-    select.prepare(block, config)
-    columns = shard.blocks(shard.length(row))  # The scorer admits this kernel only after its own wait.
+    row = lanes.divide(cta.index, heads)
+    head = cta.index - row * heads
+    select.prepare(cta, config)
+    opened = shard.opened()
+    columns = opened.columns(opened.length(row))  # The scorer admits this kernel only after its own wait.
     lanes.await_previous_kernel()
-    _select(block, config, k, Row.window(scores[head], row, 0, columns), row, [out[head]], lambda picks, _: [picks])
+    select.select(cta, config, k, _row(scores[head], row, columns), None, Destination(row, [out[head]]))
 
 
 def choose_candidates(
-    block: Block,
+    cta: Cta,
     *,
     scores: Global,
-    rank: Any,
+    rank: scalars.Scalar,
     world: int,
     out: Global,
     heads: int,
@@ -62,20 +47,33 @@ def choose_candidates(
     k: Value,
     config: Config,
 ) -> None:
-    """Likewise for one rank's scores, with a copy of the result for each of a head's replicas."""
-    row = lanes.divide(block.index, heads)
-    head = block.index - row * heads
+    """With a copy of the result for each of a head's replicas."""
+    row = lanes.divide(cta.index, heads)
+    head = cta.index - row * heads
     source = lanes.divide(head, local_heads)
     mine = of_head(scores, head, local_heads)
     copies = [out[source * replicas + i] for i in range(replicas)] if len(scores.shape) == 4 else [out]
-    outputs = [x for copy in copies for x in _members(copy[head - source * local_heads])]
-    select.prepare(block, config)
+    outputs = [x for copy in copies for x in _scores_and_ids(copy[head - source * local_heads])]
+    select.prepare(cta, config)
     lanes.await_previous_kernel()
-    rank = scalars.read(rank)
+    first_id = scalars.read(rank)
 
     def words(picks: list[Value], exist: list[Value]) -> list[list[Value]]:
         values = [mine.at(row, pick).load(4, where=where)[0] for pick, where in zip(picks, exist, strict=True)]
-        return [values, [pick * world + rank for pick in picks]] * replicas
+        return [values, [pick * world + first_id for pick in picks]] * replicas
 
     columns = lanes.pick(row < mine.shape[0], mine.shape[1], 0)
-    _select(block, config, k, Row.window(mine, row, 0, columns), row, outputs, words)
+    select.select(cta, config, k, _row(mine, row, columns), None, Destination(row, outputs, words))
+
+
+def _row(scores: Global, row: Value, columns: Value) -> Row:
+    return dataclasses.replace(Row.of(scores, row, 0, columns), lowest_is_absent=True, ceiling=LOCAL)
+
+
+def _scores_and_ids(candidates: Global) -> list[Global]:
+    """Of `[rows, k, 2]`."""
+    shape, strides, ids = candidates.shape[:2], candidates.strides[:2], candidates.at(0, 0, 1)
+    return [
+        Global(candidates.base, np.dtype(np.float32), shape, strides, aligned=False),
+        Global(ids, candidates.dtype, shape, strides, aligned=False),
+    ]

@@ -5,7 +5,7 @@ import dataclasses
 from pallas_kernels.blocks import stream
 from pallas_kernels.blocks.shard import DIM
 from pallas_kernels.gpu.devices import Device
-from pallas_kernels.gpu.kernel import Launcher
+from pallas_kernels.gpu.launcher import Launcher
 
 THREADS, WARPS = 128, 4
 MAX_QUERIES = 64
@@ -13,6 +13,8 @@ MAX_QUERIES = 64
 MAX_DRAFTS = 32
 """With more rows a request, the scorer for prefill takes over."""
 _SMALL_BATCH = 32
+_CTAS, _MOST_TEAMS = 2, 3
+"""On a multiprocessor."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +25,8 @@ class Config:
     """A group has several rows."""
     stages: int
     """Chunks that a warp has in flight."""
-    blocks: int
-    prefetch: int
+    ctas: int
+    prefetch: int = 0
     """Chunks that a warp asks L2 for while the previous kernel runs."""
     team: int = 1
     """Warps that share each block."""
@@ -33,7 +35,7 @@ class Config:
         """A few plain rows wait only for memory, and gain more from an early start than from even placement."""
         words = {"keys": WARPS * self.stages * stream.stage_words(itemsize)}
         words |= {"maxima": 2 * self.team * MAX_QUERIES} if self.team > 1 else {}
-        return words if self.prefetch and not self.drafts else launcher.spreading(self.blocks, words)
+        return words if self.prefetch and not self.drafts else launcher.spreading(self.ctas, words)
 
 
 def choose(
@@ -41,15 +43,16 @@ def choose(
 ) -> Config:
     """`may_share` says that a block's chunks divide among a team, and that their order cannot change its score."""
     device, octets, is_small = launcher.device, -(-heads * group_rows // 8), groups <= _SMALL_BATCH
+    drafts, stage_words = group_rows > 1, stream.stage_words(itemsize)
     if may_share and is_small and (octets, world, itemsize) == (1, 1, 2):  # Teams have been measured only there.
         # In a model the previous kernel seldom lets this one start early, and prefetching then only delays it.
-        resident = min(device.resident_blocks(WARPS * (stream.stage_words(itemsize) + 2 * MAX_QUERIES)), 3)
-        return Config(octets, group_rows > 1, 1, resident * device.multiprocessors, prefetch=0, team=WARPS)
-    has_room = device.resident_blocks(WARPS * 2 * stream.stage_words(itemsize)) >= 2
-    # A rank's share is short, and ends more evenly with less in flight.
+        teams = min(device.resident_ctas(WARPS * (stage_words + 2 * MAX_QUERIES)), _MOST_TEAMS)
+        return Config(octets, drafts, stages=1, ctas=teams * device.multiprocessors, team=WARPS)
+    has_room = device.resident_ctas(WARPS * 2 * stage_words) >= _CTAS
+    # A rank's blocks are few, and end more evenly with less in flight.
     stages, prefetch = (2, 1) if world == 1 and has_room else (1, 2)
-    early = launcher.overlaps and is_small
-    return Config(octets, group_rows > 1, stages, 2 * device.multiprocessors, prefetch * early)
+    starts_early = launcher.overlaps and is_small
+    return Config(octets, drafts, stages, ctas=_CTAS * device.multiprocessors, prefetch=prefetch * starts_early)
 
 
 def prefill_words(octets: int, stages: int, itemsize: int) -> dict[str, int]:
@@ -57,7 +60,7 @@ def prefill_words(octets: int, stages: int, itemsize: int) -> dict[str, int]:
 
 
 def for_prefill(device: Device, score: str, itemsize: int) -> Config:
-    """Two blocks take turns on a multiprocessor's tensor cores. Only `wgmma` and maxima leave room for 16 octets."""
+    """Two CTAs take turns on a multiprocessor's tensor cores. Only `wgmma` and maxima leave room for 16 octets."""
     octets = 16 if device.capability == (9, 0) and score == "max" else 8
-    stages = 2 if device.resident_blocks(sum(prefill_words(octets, 2, itemsize).values())) >= 2 else 1
-    return Config(octets, True, stages, 2 * device.multiprocessors, prefetch=0)
+    stages = 2 if device.resident_ctas(sum(prefill_words(octets, 2, itemsize).values())) >= _CTAS else 1
+    return Config(octets, drafts=True, stages=stages, ctas=_CTAS * device.multiprocessors)

@@ -1,7 +1,6 @@
 """The queries of a group of rows, numbered by row and then by head, as the tensor cores' right operand."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def of_head(array: Global, head: Value, local_heads: int) -> Global:
 
 @pytree
 class Queries:
-    array: Any
+    array: Global
     """`[rows, heads, 128]`, or `[sources, rows, local heads, 128]`, of which every `replicas`-th source is read."""
     heads: int = static()
     local_heads: int = static()

@@ -1,9 +1,8 @@
 """What both scorers of blocks do with a product: scaling, hiding, and the scores that are forced."""
 
 import math
-from typing import Any
 
-from pallas_kernels.blocks import pooling
+from pallas_kernels.blocks import reduction
 from pallas_kernels.blocks.queries import Queries
 from pallas_kernels.blocks.shard import Shard
 from pallas_kernels.blocks.stream import KeyStream
@@ -13,7 +12,7 @@ from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
 
-INITIAL, LOCAL, UNSEEN = (Floats.full(1, x).words[0] for x in (1e30, 1e29, -math.inf))
+INITIAL, LOCAL, UNSEEN = map(floats.bits_of, (1e30, 1e29, -math.inf))
 
 
 @pytree
@@ -21,18 +20,18 @@ class Rule:
     """How products become scores."""
 
     score: str = static()
-    factor: Any
+    factor: Value
     """The bits of a positive float32."""
-    init_blocks: Any
-    local_blocks: Any
-    skip_up_to: Any
+    init_blocks: Value
+    local_blocks: Value
+    skip_up_to: Value
 
-    def reads(self, shard: Shard, length: Value) -> Value:
+    def reads(self, shard: Shard[Value], length: Value) -> Value:
         return shard.blocks(length) > self.skip_up_to
 
     def scaled(self, products: Floats) -> Floats:
         """Keeps their order, and raises NaN and -inf to the lowest float."""
-        return floats.maximum(products * Floats([self.factor]), pooling.LOWEST)
+        return floats.maximum(products * Floats([self.factor]), reduction.LOWEST)
 
     def override(self, score: Value, block: Value, blocks: Value) -> Value:
         forced = lanes.pick(blocks <= self.skip_up_to, 0, score)
@@ -43,7 +42,7 @@ class Rule:
 
 def hide(products: list[Floats], keys: KeyStream, chunk: Value, visible: Value, lengths: list[Value]) -> list[Floats]:
     """Gives -inf to the keys that a query may not see. Without `lengths`, all see what the group does."""
-    first = keys.start(chunk) + (keys.lane >> 2)
+    first = keys.position(chunk) + (keys.lane >> 2)
     room, visible = [n - first for n in lengths], visible >> (keys.lane >> 2)
     hidden = []
     for octet, x in enumerate(products):
@@ -53,7 +52,7 @@ def hide(products: list[Floats], keys: KeyStream, chunk: Value, visible: Value, 
     return hidden
 
 
-def fill_unseen(lane: Value, warp: Value, warps: int, queries: Queries, shard: Shard, scores: Global) -> None:
+def fill_unseen(lane: Value, warp: Value, warps: int, queries: Queries, shard: Shard[Value], scores: Global) -> None:
     @lanes.for_each(warp, shard.rows * queries.heads, warps)
     def _(index: Value) -> None:
         row, head = queries.split(index)

@@ -1,7 +1,10 @@
-"""Which blocks of each row fall to one rank: those whose id is the rank modulo the world."""
+"""Which blocks of each row fall to one rank: those whose id is the rank modulo the world.
 
-import dataclasses
-from typing import Any
+A rank numbers its own blocks from 0, as "columns". For rank 1 of 4:
+
+    block     0  1  2  3  4  5  6  7  8  9
+    column       0           1           2
+"""
 
 from pallas_kernels import scalars
 from pallas_kernels.gpu import lanes
@@ -14,22 +17,21 @@ MAX_BLOCKS = 16384
 
 
 @pytree
-class Shard:
-    """Holds `Buffer`s and `Size`s on the host; `opened` gives the form whose methods a kernel calls."""
+class Shard[Rank: scalars.Scalar]:
+    """A kernel gets one whose rank may still be in memory. Only `opened` gives one with columns."""
 
-    lengths: Any
-    capacity: Any
-    rank: Any
+    lengths: Global
+    capacity: Value
+    rank: Rank
     world: int = static()
     block_size: int = static()
 
-    def opened(self) -> "Shard":
+    def opened(self) -> "Shard[Value]":
         """A rank outside the world has no blocks."""
         rank = scalars.read(self.rank)
         exists = lanes.below(rank, self.world) if isinstance(self.rank, Global) else True
-        return dataclasses.replace(
-            self, rank=lanes.pick(exists, rank, 0), capacity=lanes.pick(exists, self.capacity, 0)
-        )
+        rank, capacity = lanes.pick(exists, rank, 0), lanes.pick(exists, self.capacity, 0)
+        return Shard(self.lengths, capacity, rank, self.world, self.block_size)
 
     @property
     def rows(self) -> Value:
@@ -43,9 +45,9 @@ class Shard:
         """On all ranks."""
         return lanes.divide_up(length, self.block_size)
 
-    def columns(self, length: Value) -> Value:
+    def columns(self: "Shard[Value]", length: Value) -> Value:
         """On this rank."""
         return lanes.divide(self.blocks(length) + (self.world - 1 - self.rank), self.world)
 
-    def block(self, column: Value) -> Value:
+    def block(self: "Shard[Value]", column: Value) -> Value:
         return column * self.world + self.rank

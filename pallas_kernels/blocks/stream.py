@@ -1,11 +1,17 @@
 """Streams a shard's keys into one warp's shared memory, a chunk of 32 at a time.
 
 Each lane looks up one key of the chunk, so any table costs about the same. The warp then copies whole keys together.
+
+A stage has the keys one after another, in pieces of 16 bytes. A quad reads four pieces of one key, and two quads share
+a turn at the banks, so odd keys swap the halves of every 128 bytes:
+
+    key 0    0 1 2 3  4 5 6 7 | ..
+    key 1    4 5 6 7  0 1 2 3 | ..
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from jax import lax
 
@@ -14,6 +20,7 @@ from pallas_kernels.blocks.shard import DIM, Shard
 from pallas_kernels.gpu import lanes, memory
 from pallas_kernels.gpu.memory import Global, Pointer, Shared
 from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.records import PageTable, Table
 
 CHUNK = 32
 
@@ -26,26 +33,44 @@ def chunks_per_block(block_size: int) -> int:
     return -(-block_size // CHUNK)
 
 
-def open_pool(keys: Global, layer: Any, table: Any) -> tuple[Global, Value]:
+def open_pool(keys: Global, layer: scalars.Scalar | None, table: Table[Global]) -> tuple[Global, Value]:
     """One layer's keys, by slot or by page, and the number of their slots."""
     pool, count = scalars.layer_of(keys, layer)
-    return pool, count * table.page_size if len(pool.shape) == 3 else count
+    return pool, count * table.page_size if isinstance(table, PageTable) and len(pool.shape) == 3 else count
+
+
+class Flight(NamedTuple):
+    """The chunks that are on their way."""
+
+    entry: Value
+    """This lane's, of the next chunk to be copied."""
+    visible: list[Value]
+    """For each, oldest first, a bit for each key."""
+    stage: Value
+    """The oldest one's, as an offset in words."""
+
+
+class _Probe(NamedTuple):
+    position: Value
+    is_hidden: Value
 
 
 @dataclasses.dataclass(frozen=True)
 class KeyStream:
+    """Use it in the order `look_ahead`, `start`, `drain`, with other start-up work between them."""
+
     lane: Value
     keys: Global
     slots: Value
     """In `keys`."""
-    shard: Shard
+    shard: Shard[Value]
     line: tables.Line
     length: Value
     stop: Value
     """Nothing is read from this column on."""
     team: int = 1
-    member: Value = 0
-    """A team of warps takes each block's chunks in turn. Every member numbers only its own."""
+    teammate: Value = 0
+    """A team of warps takes each block's chunks in turn. Every warp numbers only its own."""
 
     @property
     def chunks_per_column(self) -> int:
@@ -59,39 +84,39 @@ class KeyStream:
     def split(self, chunk: Value) -> tuple[Value, Value]:
         """A chunk's column, and its first key's place in that block."""
         column = lanes.divide(chunk, self.chunks_per_column)
-        return column, ((chunk - column * self.chunks_per_column) * self.team + self.member) * CHUNK
+        return column, ((chunk - column * self.chunks_per_column) * self.team + self.teammate) * CHUNK
 
-    def start(self, chunk: Value) -> Value:
+    def position(self, chunk: Value) -> Value:
         """The position of a chunk's first key."""
         column, within = self.split(chunk)
         return self.shard.block(column) * self.shard.block_size + within
 
     def fetch(self, chunk: Value) -> Value:
         """The table entry of this lane's key."""
-        (column, within), position = self.split(chunk), self.start(chunk) + self.lane
+        (column, within), position = self.split(chunk), self.position(chunk) + self.lane
         inside = (column < self.stop) & (within + self.lane < self.shard.block_size)
         return self.line.fetch(position, inside & (position < self.length))
 
     def _slot(self, chunk: Value, entry: Value) -> Value:
-        slot = self.line.slot(self.start(chunk) + self.lane, entry)
+        slot = self.line.slot(self.position(chunk) + self.lane, entry)
         return lanes.pick(lanes.below(slot, self.slots), slot, -1)
 
     def _key(self, base: Pointer, slot: Value) -> Pointer:
-        if len(self.keys.shape) == 2:
+        if len(self.keys.shape) == 2 or not isinstance(self.line.table, PageTable):
             return base.advance(slot, self.keys.strides[0])
-        page = lanes.divide(slot, size := self.line.table.page_size)  # type: ignore[union-attr]
+        page = lanes.divide(slot, size := self.line.table.page_size)
         return base.advance(page, self.keys.strides[0]).advance(slot - page * size, self.keys.strides[1])
 
     def first_visible(self, block: Value) -> Value:
         """The lowest visible position of this lane's own block; the length if it has none."""
         end = lanes.least((block + 1) * self.shard.block_size, self.length)
 
-        def hidden(position: Value) -> Value:
+        def probe(position: Value) -> _Probe:
             slot = self.line.slot(position, self.line.fetch(position, position < end))
-            return (position < end) & ~lanes.below(slot, self.slots)
+            return _Probe(position, (position < end) & ~lanes.below(slot, self.slots))
 
-        first = block * self.shard.block_size
-        found = lax.while_loop(lambda s: s[1], lambda s: (s[0] + 1, hidden(s[0] + 1)), (first, hidden(first)))[0]
+        first = probe(block * self.shard.block_size)
+        found = lax.while_loop(lambda last: last.is_hidden, lambda last: probe(last.position + 1), first).position
         return lanes.pick(found < end, found, self.length)
 
     def prefetch(self, chunk: Value, entry: Value) -> None:
@@ -100,11 +125,11 @@ class KeyStream:
             self._key(self.keys.base, slot).prefetch(offset=offset, where=slot >= 0)
 
     def _word(self, key: Value, piece: Value) -> Value:
-        """Odd keys swap the halves of every 128 bytes, which spares `read` any bank conflict."""
+        """Within a stage."""
         return (key * self._pieces + (piece ^ (key & 1) * 4)) * 4
 
     def copy(self, chunk: Value, entry: Value, stage: Shared) -> Value:
-        """Starts a chunk's copies as one group. Returns a bit for each visible key."""
+        """Starts a chunk's copies as one set. Returns a bit for each visible key."""
         slot, pieces = self._slot(chunk, entry), self._pieces
         key, piece = lanes.divide(self.lane, pieces), self.lane & (pieces - 1)
         source, target = self.keys.base.advance(piece, 16), stage + self._word(key, piece)
@@ -121,40 +146,39 @@ class KeyStream:
         first = 8 * octet * self._pieces * 4
         return [word for i in range(0, self._pieces * 4, 32) for half in halves for word in half.load(first + i, 4)]
 
-    def fetch_ahead(self, chunk: Value, depth: int) -> list[Value]:
-        """The entries with which `fill` starts `depth` stages, and one more."""
-        return [self.fetch(chunk + i) for i in range(depth + 1)]
+    def look_ahead(self, first: Value, depth: int) -> list[Value]:
+        """The entries with which `start` fills `depth` stages, and one more."""
+        return [self.fetch(first + i) for i in range(depth + 1)]
 
-    def fill(self, chunk: Value, entries: list[Value], stages: Shared) -> list[Value]:
-        """Starts a copy into each stage, and returns what `copy` did for each."""
+    def start(self, first: Value, entries: list[Value], stages: Shared) -> Flight:
+        """Starts a copy into each stage."""
         words = stage_words(self.keys.dtype.itemsize)
-        return [self.copy(chunk + i, entry, stages + i * words) for i, entry in enumerate(entries[:-1])]
+        visible = [self.copy(first + i, entry, stages + i * words) for i, entry in enumerate(entries[:-1])]
+        return Flight(entries[-1], visible, lanes.i32(0))
 
     def drain[Taken, State](
         self,
-        chunks: tuple[Value, Value],
+        first: Value,
+        stop: Value,
         stages: Shared,
-        entry: Value,
-        filled: list[Value],
+        flight: Flight,
         take: Callable[[Shared], Taken],
         absorb: Callable[[Value, Value, Taken, State], State],
         state: State,
     ) -> None:
-        """For each chunk of a range: `take(its stage)`, a refill, and `absorb(chunk, visible, taken, state)`.
+        """For each chunk: `take(its stage)`, a refill of that stage, and `absorb(chunk, visible, taken, state)`."""
+        depth, words = len(flight.visible), stage_words(self.keys.dtype.itemsize)
 
-        `filled` is from `fill`, and `entry` is the one that it left over.
-        """
-        depth, words = len(filled), stage_words(self.keys.dtype.itemsize)
-
-        def step(chunk: Value, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            entry, visible, stage, state = carry
+        def step(chunk: Value, carry: tuple[Flight, State]) -> tuple[Flight, State]:
+            flight, state = carry
             memory.await_copies(depth - 1)
             lanes.sync_warp()  # What the other lanes copied has arrived.
-            taken = take(stages + stage)
+            taken = take(stages + flight.stage)
             lanes.sync_warp()  # The stage has been read.
-            bits = self.copy(chunk + depth, entry, stages + stage)
+            newest = self.copy(chunk + depth, flight.entry, stages + flight.stage)
             entry = self.fetch(chunk + depth + 1)
-            state = absorb(chunk, visible[0], taken, state)
-            return entry, [*visible[1:], bits], lanes.pick(stage == (depth - 1) * words, 0, stage + words), state
+            state = absorb(chunk, flight.visible[0], taken, state)
+            following = lanes.pick(flight.stage == (depth - 1) * words, 0, flight.stage + words)
+            return Flight(entry, [*flight.visible[1:], newest], following), state
 
-        lanes.repeat(*chunks, 1, step, (entry, filled, lanes.i32(0), state))
+        lanes.repeat(first, stop, 1, step, (flight, state))

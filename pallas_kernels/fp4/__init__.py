@@ -1,1 +1,1 @@
-"""The paged FP4 key cache: its format, its writer and its scorer."""
+"""The FP4 format of key: how it is read (`format`) and written (`quantiser`), and its public functions."""

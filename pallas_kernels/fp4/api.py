@@ -5,7 +5,7 @@ from typing import Literal
 import jax
 
 from pallas_kernels import dispatch
-from pallas_kernels.fp4 import op, transforms, writer_op
+from pallas_kernels.fp4 import op, transforms
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import RmsNorm, Rope, Table
 
@@ -18,12 +18,12 @@ def quantize_fp4(
     Each 32 elements share the least power-of-two scale, at least 2^-13, under which none exceeds 6. The even element
     of a pair is in the low nibble. A value halfway between two codes goes to the even one, or toward zero.
     """
-    return transforms.call(writer_op.QUANTIZE_FP4, **locals())
+    return transforms.run(op.QUANTIZE_FP4, op.Quantize(x, ties), implementation)
 
 
 def dequantize_fp4(payload: jax.Array, scales: jax.Array, *, implementation: Implementation = None) -> jax.Array:
     """The bfloat16 `[..., 128]` that the results of `quantize_fp4` stand for."""
-    return dispatch.call(writer_op.DEQUANTIZE_FP4, **locals())
+    return dispatch.run(op.DEQUANTIZE_FP4, op.Dequantize(payload, scales), implementation)
 
 
 def store_fp4_keys(
@@ -32,8 +32,8 @@ def store_fp4_keys(
     slots: jax.Array,
     *,
     ties: Literal["even", "zero"] = "even",
-    rope: Rope | None = None,
-    norm: RmsNorm | None = None,
+    rope: Rope[jax.Array] | None = None,
+    norm: RmsNorm[jax.Array] | None = None,
     skip_slot: int | None = None,
     distinct: bool = False,
     layer: int | jax.Array | None = None,
@@ -45,28 +45,34 @@ def store_fp4_keys(
 
     Args:
         norm: Applied first.
-        rope: Applied next, and followed by the model's first quantiser stage, as in `prepare_fp4_queries`.
+        rope: Applied next, and followed by the model's rounding onto the FP4 grid, as in `prepare_fp4_queries`.
         distinct: Promises that no slot is written twice, which saves the search for repeats.
     """
-    return transforms.call(writer_op.STORE_FP4_KEYS, **locals())
+    call = op.StoreFp4Keys(cache, keys, slots, rope, norm, skip_slot, distinct, layer, ties)
+    return transforms.run(op.STORE_FP4_KEYS, call, implementation)
 
 
 def prepare_fp4_queries(
-    q: jax.Array, weights: jax.Array, *, rope: Rope, weight_scale: float, implementation: Implementation = None
+    q: jax.Array,
+    weights: jax.Array,
+    *,
+    rope: Rope[jax.Array],
+    weight_scale: float,
+    implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The `q` and `weights` that scoring takes, both bfloat16, from the raw projections.
 
     `q`, floats `[rows, heads, 128]`, is turned by `rope` and rounded to what `quantize_fp4` could hold if its scales
     went down to 2^-126, with ties to even. `weights`, floats `[rows, heads]`, is multiplied in float32.
     """
-    return transforms.call(writer_op.PREPARE_FP4_QUERIES, **locals())
+    return transforms.run(op.PREPARE_FP4_QUERIES, op.PrepareQueries(q, weights, rope, weight_scale), implementation)
 
 
 def fp4_scores(
     q: jax.Array,
     weights: jax.Array,
     cache: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array | None = None,
     *,
     candidates: jax.Array | None = None,
@@ -97,4 +103,7 @@ def fp4_scores(
     Returns:
         `[rows, capacity]`; with `candidates`, `[rows, 8 * B]` in the lists' order, -inf wherever nothing is visible.
     """
-    return dispatch.call(op.FP4_SCORES, **locals())
+    call = op.Fp4Scores(
+        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, candidates, fill
+    )
+    return dispatch.run(op.FP4_SCORES, call, implementation)

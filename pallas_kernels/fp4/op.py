@@ -1,33 +1,184 @@
-"""`fp4_scores`: its check and its launch."""
+"""The FP4 ops: their arguments, checks and launches."""
 
-from typing import Any
+import math
 
 from pallas_kernels import checks, reference, tables
-from pallas_kernels.fp4.context import BLOCK
-from pallas_kernels.fp4.inputs import AXES, Inputs, check_candidates
-from pallas_kernels.gpu.kernel import Buffer, Launcher
-from pallas_kernels.op import Empty, Op
+from pallas_kernels.fp4 import kernels
+from pallas_kernels.fp4.format import FP4, PAYLOAD_BYTES
+from pallas_kernels.fp4.quantiser import Quantiser, Ties
+from pallas_kernels.gpu.buffer import Buffer
+from pallas_kernels.gpu.launcher import Launcher, Resources, bind
+from pallas_kernels.op import Empty, Op, arguments, no_results
+from pallas_kernels.records import Rope
+from pallas_kernels.scoring import batch, writer_op
+from pallas_kernels.scoring import op as scoring
+from pallas_kernels.scoring.context import BLOCK
+from pallas_kernels.scoring.format import SCALE_BYTES
+from pallas_kernels.scoring.vectors import HEAD_DIM
+
+type _Pair = tuple[Buffer, Buffer]
 
 
-def _columns(table: Any, candidates: Buffer | None) -> int:
-    return tables.capacity(table) if candidates is None else BLOCK * candidates.shape[1]
+def _leading(x: object) -> tuple[int, ...]:
+    return x.shape[:-1] if isinstance(x, Buffer) else ()
 
 
-def _check_scores(candidates: Any, fill: Any, out: Any, **inputs: Any) -> None:
-    rows = Inputs(**inputs).check()
-    if candidates is not None:
-        check_candidates(candidates, rows)
-    checks.flag("fill", fill)
-    checks.output("out", out, "float32", rows, _columns(inputs["table"], candidates), exact=True)
+def _check_ties(ties: object) -> None:
+    if ties not in ("even", "zero"):
+        raise ValueError(f"ties must be 'even' or 'zero', got {ties!r}")
 
 
-def _launch_scores(launcher: Launcher, candidates: Buffer | None, fill: bool, out: Buffer, **rest: Any) -> None:
-    inputs = Inputs(**rest)
-    inputs.score(launcher, inputs.context(candidates), out, fill=fill and candidates is None)
+# ---- quantize_fp4
 
 
-def _scores(empty: Empty, /, q: Any, table: Any, candidates: Any, **_: Any) -> Any:
-    return empty((q.shape[0], _columns(table, candidates)), "float32")
+@arguments
+class Quantize[A]:
+    x: A
+    ties: Ties
 
 
-FP4_SCORES = Op("fp4_scores", _check_scores, _scores, _launch_scores, reference.fp4_scores, axes=AXES)
+def _check_quantize(call: Quantize[Buffer], out: _Pair | None) -> None:
+    writer_op.check_vectors("x", call.x, *_leading(call.x))
+    _check_ties(call.ties)
+
+
+def _codes(empty: Empty, call: Quantize[Buffer]) -> _Pair:
+    leading = call.x.shape[:-1]
+    return empty((*leading, PAYLOAD_BYTES), "uint8"), empty((*leading, SCALE_BYTES), "uint8")
+
+
+def _launch_quantize(launcher: Launcher, call: Quantize[Buffer], out: _Pair) -> None:
+    if count := math.prod(call.x.shape[:-1]):
+        (payload, scales), (vectors, grid), quantiser = out, batch.divide(0, count), Quantiser(call.ties)
+        kernel = bind(kernels.quantize, x=call.x, payload=payload, scales=scales, quantiser=quantiser, batch=vectors)
+        launcher.per_thread(kernel, Resources(batch.THREADS), grid=grid, writes=out)
+
+
+QUANTIZE_FP4: Op[Quantize] = Op.of(
+    "quantize_fp4", Quantize, _check_quantize, _codes, _launch_quantize, reference.quantize_fp4
+)
+
+# ---- dequantize_fp4
+
+
+@arguments
+class Dequantize[A]:
+    payload: A
+    scales: A
+
+
+def _check_dequantize(call: Dequantize[Buffer], out: Buffer | None) -> None:
+    checks.array("payload", call.payload, ["uint8"], *_leading(call.payload), PAYLOAD_BYTES)
+    checks.array("scales", call.scales, ["uint8"], *_leading(call.payload), SCALE_BYTES)
+
+
+def _values(empty: Empty, call: Dequantize[Buffer]) -> Buffer:
+    return empty((*call.payload.shape[:-1], HEAD_DIM), "bfloat16")
+
+
+DEQUANTIZE_FP4: Op[Dequantize] = Op.of(
+    "dequantize_fp4", Dequantize, _check_dequantize, _values, None, reference.dequantize_fp4
+)
+
+# ---- store_fp4_keys
+
+
+@arguments
+class StoreFp4Keys[A](writer_op.StoreKeys[A]):
+    ties: Ties
+
+
+def _check_store(call: StoreFp4Keys[Buffer], out: None) -> None:
+    writer_op.check(call, FP4)
+    _check_ties(call.ties)
+
+
+def _launch_store(launcher: Launcher, call: StoreFp4Keys[Buffer], out: None) -> None:
+    writer_op.launch(launcher, call, FP4, Quantiser(call.ties))
+
+
+STORE_FP4_KEYS: Op[StoreFp4Keys] = Op.of(
+    "store_fp4_keys", StoreFp4Keys, _check_store, no_results, _launch_store, reference.store_fp4_keys,
+    updates="cache", axes=writer_op.AXES,
+)  # fmt: skip
+
+# ---- prepare_fp4_queries
+
+
+@arguments
+class PrepareQueries[A]:
+    q: A
+    weights: A
+    rope: Rope[A]
+    weight_scale: float
+
+
+def _check_queries(call: PrepareQueries[Buffer], out: _Pair | None) -> None:
+    rows, heads = writer_op.check_vectors("q", call.q, "rows", "heads")
+    checks.array("weights", call.weights, checks.FLOATS, rows, heads)
+    writer_op.check_rope(call.rope, rows)
+    checks.number("weight_scale", call.weight_scale, 1)
+    if out is not None:
+        checks.pair("out", out, "(q, weights)")
+        checks.output("out[0]", out[0], "bfloat16", rows, heads, HEAD_DIM, exact=True)
+        checks.output("out[1]", out[1], "bfloat16", rows, heads, exact=True)
+
+
+def _queries(empty: Empty, call: PrepareQueries[Buffer]) -> _Pair:
+    return empty(call.q.shape, "bfloat16"), empty(call.q.shape[:2], "bfloat16")
+
+
+def _launch_queries(launcher: Launcher, call: PrepareQueries[Buffer], out: _Pair) -> None:
+    checks.aligned("out[0]", out[0])
+    if count := math.prod(call.q.shape[:2]):
+        vectors, grid = batch.divide(0, count)
+        kernel = bind(
+            kernels.prepare_queries,
+            q=call.q,
+            weights=call.weights,
+            rope=call.rope,
+            weight_scale=float(call.weight_scale),
+            out=out,
+            batch=vectors,
+        )
+        launcher.per_thread(kernel, Resources(batch.THREADS), grid=grid, writes=out)
+
+
+PREPARE_FP4_QUERIES: Op[PrepareQueries] = Op.of(
+    "prepare_fp4_queries", PrepareQueries, _check_queries, _queries, _launch_queries, reference.prepare_fp4_queries,
+    axes={"weights": 2, "rope.positions": 1},
+)  # fmt: skip
+
+# ---- fp4_scores
+
+
+@arguments
+class Fp4Scores[A](scoring.Scoring[A]):
+    candidates: A | None
+    fill: bool
+
+
+def _columns(call: Fp4Scores[Buffer]) -> int:
+    return tables.capacity(call.table) if call.candidates is None else BLOCK * call.candidates.shape[1]
+
+
+def _check_scores(call: Fp4Scores[Buffer], out: Buffer | None) -> None:
+    rows = scoring.check(call, FP4)
+    if call.candidates is not None:
+        scoring.check_candidates(call.candidates, rows)
+    checks.flag("fill", call.fill)
+    checks.output("out", out, "float32", rows, _columns(call), exact=True)
+
+
+def _scores(empty: Empty, call: Fp4Scores[Buffer]) -> Buffer:
+    return empty((call.q.shape[0], _columns(call)), "float32")
+
+
+def _launch_scores(launcher: Launcher, call: Fp4Scores[Buffer], out: Buffer) -> None:
+    scorer = scoring.Scorer(launcher, call, FP4)
+    scorer.launch(scorer.context(call.candidates), out, fill=call.fill and call.candidates is None)
+
+
+FP4_SCORES: Op[Fp4Scores] = Op.of(
+    "fp4_scores", Fp4Scores, _check_scores, _scores, _launch_scores, reference.fp4_scores, axes=scoring.AXES
+)

@@ -15,7 +15,7 @@ def lower(kernel: Kernel, device: Device) -> bytes:
         program = kernel.trace().lower(lowering_platforms=("cuda",)).compiler_ir()
     modules = []
 
-    def visit(op: Any) -> Any:
+    def visit(op: Any) -> ir.WalkResult:
         if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value.startswith("mosaic_gpu"):
             modules.append(op.attributes["mhlo.backend_config"]["module"].value_bytes)
         return ir.WalkResult.ADVANCE

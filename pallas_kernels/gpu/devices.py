@@ -4,7 +4,7 @@ import contextvars
 import dataclasses
 
 _RESERVED_BYTES = 1024
-"""Of shared memory, by the driver for each block."""
+"""Of shared memory, by the driver for each CTA."""
 
 _LEAST_ASSEMBLER = {
     **dict.fromkeys([(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 1), (12, 0)], 87),
@@ -27,7 +27,7 @@ class Device:
     capability: tuple[int, int]
     multiprocessors: int
     shared_bytes: int = 227 * 1024
-    """The most that a block may have."""
+    """The most that a CTA may have."""
     cluster_limit: int = 16
     """The driver's. A slice of a GPU may have a lower one than its size suggests."""
     assembler: int | None = None
@@ -72,13 +72,13 @@ class Device:
         wanted = 16 if self.capability[0] in (9, 10) and self.multiprocessors >= 128 else 8
         return min(wanted, 1 << self.cluster_limit.bit_length() - 1)
 
-    def resident_blocks(self, shared_words: int) -> int:
-        """How many blocks of this much shared memory fit a multiprocessor."""
+    def resident_ctas(self, shared_words: int) -> int:
+        """How many CTAs of this much shared memory fit a multiprocessor."""
         return (self.shared_bytes + _RESERVED_BYTES) // (-(-shared_words // 256) * 1024 + _RESERVED_BYTES)
 
-    def words_to_admit_only(self, blocks: int) -> int:
-        """The least shared memory, in whole KiB, at which no more than this many blocks fit a multiprocessor."""
-        return (self.shared_bytes + _RESERVED_BYTES) // (blocks + 1) // 1024 * 256
+    def words_to_admit_only(self, ctas: int) -> int:
+        """The least shared memory, in whole KiB, at which no more than this many CTAs fit a multiprocessor."""
+        return (self.shared_bytes + _RESERVED_BYTES) // (ctas + 1) // 1024 * 256
 
 
 A100 = Device("NVIDIA A100", (8, 0), 108, 163 * 1024)

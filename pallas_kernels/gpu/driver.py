@@ -45,21 +45,21 @@ def explain(status: int) -> str:
     return f"{(text.value or b'unknown').decode()} (CUDA error {status})"
 
 
-def _call(name: str, *arguments: Any) -> None:
+def _call(name: str, *arguments: object) -> None:
     if status := getattr(_library(), name)(*arguments):
         raise RuntimeError(f"{name} failed: {explain(status)}")
 
 
-def _ask(name: str, *arguments: Any, kind: Any = ctypes.c_int) -> Any:
+def _ask(name: str, *arguments: object, kind: Any = ctypes.c_int) -> Any:
     """For the functions whose first argument receives the answer."""
     _call(name, ctypes.byref(answer := kind()), *arguments)
     return answer
 
 
 @contextlib.contextmanager
-def _context(ordinal: int) -> Iterator[None]:
+def _context(index: int) -> Iterator[None]:
     """The one that JAX and torch use too."""
-    device = _ask("cuDeviceGet", ordinal)
+    device = _ask("cuDeviceGet", index)
     _call("cuCtxPushCurrent_v2", _ask("cuDevicePrimaryCtxRetain", device, kind=ctypes.c_void_p))
     try:
         yield
@@ -68,9 +68,9 @@ def _context(ordinal: int) -> Iterator[None]:
         _call("cuDevicePrimaryCtxRelease_v2", device)
 
 
-def _cluster_limit(device: Device, ordinal: int) -> int:
-    """For blocks that each fill a multiprocessor. The driver tells it only for a kernel, so it gets an empty one."""
-    with _context(ordinal):
+def _cluster_limit(device: Device, index: int) -> int:
+    """For CTAs that each fill a multiprocessor. The driver tells it only for a kernel, so it gets an empty one."""
+    with _context(index):
         module = _ask("cuModuleLoadData", _EMPTY_KERNEL, kind=ctypes.c_void_p)
         function = _ask("cuModuleGetFunction", module, b"empty", kind=ctypes.c_void_p)
         _call("cuFuncSetAttribute", function, _ALLOWS_WIDE_CLUSTERS, 1)
@@ -85,7 +85,7 @@ def _mention(message: str) -> None:
 
 
 @functools.cache
-def examine(device: Device, ordinal: int) -> Device:
+def examine(device: Device, index: int) -> Device:
     """Completes what a framework knows of a GPU, and logs once whatever its user should know."""
     device = dataclasses.replace(
         device, assembler=unstable.assembler_version(), driver=_ask("cuDriverGetVersion").value
@@ -100,14 +100,14 @@ def examine(device: Device, ordinal: int) -> Device:
         )
     if device.widest_cluster > 1:
         try:
-            return dataclasses.replace(device, cluster_limit=_cluster_limit(device, ordinal))
+            return dataclasses.replace(device, cluster_limit=_cluster_limit(device, index))
         except RuntimeError as error:  # The driver's own compiler can be switched off. `require_room` still holds.
             logger.info("pallas-kernels assumes the usual cluster sizes: %s", error)
     return device
 
 
 def require_room(function: int, name: str, threads: int, cluster: int) -> None:
-    """Raises unless the current GPU can hold one of a loaded kernel's blocks, or clusters."""
+    """Raises unless the current GPU can hold one of a loaded kernel's CTAs, or clusters."""
     handle = ctypes.c_void_p(function)
     shared_bytes = _ask("cuFuncGetAttribute", _DYNAMIC_SHARED_BYTES, handle).value
     if cluster == 1:
@@ -119,5 +119,5 @@ def require_room(function: int, name: str, threads: int, cluster: int) -> None:
     if room.value < 1:
         raise RuntimeError(
             f"this GPU has no room for {name}: {cluster} x {threads} threads with {shared_bytes} bytes of shared "
-            "memory a block; pass implementation='xla'"
+            "memory a thread block; pass implementation='xla'"
         )

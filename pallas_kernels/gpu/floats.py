@@ -6,7 +6,6 @@ kernel. Values are held as their int32 bits, the way loads and shuffles deliver 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +19,13 @@ from pallas_kernels.gpu.pytree import pytree
 type Operand = Floats | float
 """A constant, or a run of one, stands for a run of any length."""
 
+type _Arrays = Sequence[np.ndarray]
+
+
+def bits_of(value: float) -> int:
+    """Of the nearest float32."""
+    return int(np.float32(value).view(np.int32))
+
 
 @pytree
 class Floats:
@@ -27,7 +33,7 @@ class Floats:
 
     @classmethod
     def full(cls, count: int, value: float) -> "Floats":
-        return cls([int(np.float32(value).view(np.int32))] * count)
+        return cls([bits_of(value)] * count)
 
     @classmethod
     def join(cls, runs: Iterable["Floats"]) -> "Floats":
@@ -36,7 +42,7 @@ class Floats:
     @classmethod
     def unpack(cls, pairs: Sequence[Value]) -> "Floats":
         """Widens BF16 pairs."""
-        return cls([half for pair in pairs for half in (pair << 16, pair & -65536)])
+        return cls([half for pair in pairs for half in packed.halves(pair)])
 
     def pack(self) -> list[Value]:
         """Rounds to BF16 pairs."""
@@ -61,19 +67,21 @@ class Floats:
         return Floats([lanes.shuffle_xor(word, distance) for word in self.words])
 
 
-def _apply(instruction: str, function: Callable[..., Any], *operands: Operand) -> Floats:
+def _apply(instruction: str, function: Callable[..., np.ndarray], *operands: Operand) -> Floats:
     """One statement for the whole run, which keeps tracing quick. `function` is the twin, in float64."""
-    runs = [x if isinstance(x, Floats) else Floats.full(1, x) for x in operands]
-    count, starts = max(map(len, runs)), np.cumsum([0, *map(len, runs)]).tolist()
-    sources = [[start + i % len(run) for start, run in zip(starts, runs, strict=False)] for i in range(count)]
-    steps = [f"{instruction} t{i}, {', '.join(f'${count + j}' for j in source)};" for i, source in enumerate(sources)]
-    asm = f"{{.reg .b32 t<{count}>; {''.join(steps)}{''.join(f'mov.b32 ${i}, t{i};' for i in range(count))}}}"
+    given = (x if isinstance(x, Floats) else Floats.full(1, x) for x in operands)
+    runs = {name: x.words for name, x in zip("abc", given, strict=False)}
+    count = max(map(len, runs.values()))
+    asm = f".reg .b32 result<{count}>;"
+    for i in range(count):
+        asm += f"{instruction} result{i}, {', '.join(f'${name}[{i % len(run)}]' for name, run in runs.items())};"
+    asm += "".join(f"mov.b32 $out[{i}], result{i};" for i in range(count))
 
-    def twin(_: Machine, *words: Any) -> Any:
-        values = np.stack(words).view(np.float32).astype(np.float64)
-        return list(function(*(values[list(rows)] for rows in zip(*sources, strict=True))).astype("f4").view("i4"))
+    def twin(_: Machine, **runs: _Arrays) -> _Arrays:
+        values = (np.array(run).view(np.float32).astype(np.float64) for run in runs.values())
+        return list(function(*values).astype(np.float32).view(np.int32))
 
-    return Floats(ptx(asm, *Floats.join(runs).words, outs=[jnp.int32] * count, twin=twin, pure=True))
+    return Floats(ptx(asm, outs=[jnp.int32] * count, twin=twin, pure=True, **runs))
 
 
 def pick(condition: Value, a: Floats, b: Floats) -> Floats:
@@ -101,7 +109,7 @@ def saturate(x: Floats, limit: float) -> Floats:
 def add_upward(a: Floats, b: Floats) -> Floats:
     """The sum, rounded toward +inf."""
 
-    def twin(a: Any, b: Any) -> Any:
+    def twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         nearest = (a + b).astype(np.float32)
         return np.where(nearest - b < a, np.nextafter(nearest, np.float32(np.inf)), nearest)
 
@@ -113,11 +121,11 @@ def widen(words: list[Value], dtype: np.dtype) -> Floats:
     if dtype.name != "float16":
         return Floats(words) if dtype.name == "float32" else Floats.unpack(words)
 
-    def twin(_: Machine, pair: Any) -> Any:
+    def twin(_: Machine, pair: np.ndarray) -> _Arrays:
         return list(pair[:, None].view(np.float16).astype(np.float32).view(np.int32).T)
 
-    asm = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}"
-    return Floats([x for pair in words for x in ptx(asm, pair, outs=[jnp.int32] * 2, twin=twin, pure=True)])
+    asm = ".reg .b16 low, high; mov.b32 {low, high}, $pair; cvt.f32.f16 $out[0], low; cvt.f32.f16 $out[1], high;"
+    return Floats([x for pair in words for x in ptx(asm, pair=pair, outs=[jnp.int32] * 2, twin=twin, pure=True)])
 
 
 def narrow(x: Floats, dtype: np.dtype) -> list[Value]:
@@ -125,49 +133,61 @@ def narrow(x: Floats, dtype: np.dtype) -> list[Value]:
     if dtype.name != "float16":
         return x.words if dtype.name == "float32" else x.pack()
 
-    def twin(_: Machine, first: Any, second: Any) -> Any:
+    def twin(_: Machine, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         halves = np.stack([first, second], -1).view(np.float32).astype(np.float16)
-        return np.where(np.isnan(halves), np.int16(0x7FFF), halves.view(np.int16)).view(np.int32)[:, 0]
+        return np.where(np.isnan(halves), packed.QUIET_NAN, halves.view(np.int16)).view(np.int32)[:, 0]
 
-    pairs = zip(x.words[::2], x.words[1::2], strict=True)
-    return [int_op("cvt.rn.f16x2.f32 $0, $2, $1;", *pair, twin=twin) for pair in pairs]
+    asm, pairs = "cvt.rn.f16x2.f32 $out, $second, $first;", zip(x.words[::2], x.words[1::2], strict=True)
+    return [int_op(asm, first=first, second=second, twin=twin) for first, second in pairs]
 
 
 def convert(words: list[Value], source: np.dtype, target: np.dtype) -> list[Value]:
     return words if source == target else narrow(widen(words, source), target)
 
 
-# Shifts the exponent into place and multiplies by 2^8. Only NaN's bits carry into the top one of the exponent.
-_E4M3_FROM_HIGH_BYTES = (
-    "shr.u32 a, {t}, 1; and.b32 a, a, 0x3F803F80; add.u32 b, a, 0x00800080; and.b32 b, b, 0x40004000; or.b32 a, a, b;"
-    "and.b32 {t}, {t}, 0x80008000; or.b32 {t}, {t}, a; mov.b32 b, 0x5C005C00; mul.rn.f16x2 {t}, {t}, b;"
-)
+# An E5M2 value is the high byte of a float16, so it widens by moving there. E4M3 has one exponent bit fewer:
+#
+#     in the high byte    s e e e e m m m 0 ...
+#     shifted by one      s 0 e e e e m m m 0 ...      as a float16, the value times 2^-8
+#
+# NaN is the one code with all seven bits set, so adding 1 to them carries into the free bit for it alone.
+_TO_HIGH_BYTES = 0x1404, 0x3424
+"""Selectors that move a word's first or second two bytes there. Nibble 4 names a byte of zero."""
+_SIGNS, _SHIFTED_BITS, _LOWEST_BITS, _FREE_BITS = (0x10001 * x for x in (0x8000, 0x3F80, 0x0080, 0x4000))
+_TIMES_256 = 0x5C005C00
+
+
+def _e4m3_from_high_bytes(pair: str) -> str:
+    return (
+        f"shr.u32 first, {pair}, 1; and.b32 first, first, {_SHIFTED_BITS};"
+        f"add.u32 second, first, {_LOWEST_BITS}; and.b32 second, second, {_FREE_BITS}; or.b32 first, first, second;"
+        f"and.b32 {pair}, {pair}, {_SIGNS}; or.b32 {pair}, {pair}, first;"
+        f"mov.b32 second, {_TIMES_256}; mul.rn.f16x2 {pair}, {pair}, second;"
+    )
 
 
 def widen_to_pairs(words: list[Value], source: np.dtype, target: np.dtype) -> list[Value]:
     """FP8 values as pairs of a 16-bit type, exactly. Words of that type already are returned as they are."""
     if source == target:
         return words
-    count, steps = 2 * len(words), []
+    count, is_e4m3 = 2 * len(words), source.name == "float8_e4m3fn"
+    asm = f".reg .b32 first, second, pair<{count}>; .reg .b16 half<2>;"
     for i in range(count):
-        word = f"${count + i // 2}"
-        if source.name == "float8_e4m3fn" and traced_for.get() >= (8, 9):
-            steps.append(f"mov.b32 {{p0, p1}}, {word}; cvt.rn.f16x2.e4m3x2 t{i}, p{i % 2};")
-        else:  # E5M2 is the high byte of a float16.
-            steps.append(f"prmt.b32 t{i}, {word}, 0, {0x3424 if i % 2 else 0x1404};")
-            steps += [_E4M3_FROM_HIGH_BYTES.format(t=f"t{i}")] * (source.name == "float8_e4m3fn")
-        if target.name == "bfloat16":
-            steps.append(
-                f"mov.b32 {{p0, p1}}, t{i}; cvt.f32.f16 a, p0; cvt.f32.f16 b, p1; prmt.b32 t{i}, a, b, 0x7632;"
-            )
-    moves = "".join(f"mov.b32 ${i}, t{i};" for i in range(count))
+        word, pair = f"$words[{i // 2}]", f"pair{i}"
+        if is_e4m3 and traced_for.get() >= (8, 9):
+            asm += f"mov.b32 {{half0, half1}}, {word}; cvt.rn.f16x2.e4m3x2 {pair}, half{i % 2};"
+        else:
+            asm += f"prmt.b32 {pair}, {word}, 0, {_TO_HIGH_BYTES[i % 2]};" + _e4m3_from_high_bytes(pair) * is_e4m3
+        if target.name == "bfloat16":  # By way of float32, whose high half holds so few bits exactly.
+            asm += f"mov.b32 {{half0, half1}}, {pair}; cvt.f32.f16 first, half0; cvt.f32.f16 second, half1;"
+            asm += f"prmt.b32 {pair}, first, second, {lanes.HIGH_HALVES};"
+    asm += "".join(f"mov.b32 $out[{i}], pair{i};" for i in range(count))
 
-    def twin(_: Machine, *words: Any) -> Any:
+    def twin(_: Machine, words: _Arrays) -> _Arrays:
         values = np.stack(words, 1).view(source).astype(np.float32).astype(target)
-        return list(np.where(np.isnan(values), np.int16(0x7FFF), values.view(np.int16)).view(np.int32).T)
+        return list(np.where(np.isnan(values), packed.QUIET_NAN, values.view(np.int16)).view(np.int32).T)
 
-    asm = f"{{.reg .b32 a, b, t<{count}>; .reg .b16 p<2>; {''.join(steps)}{moves}}}"
-    return ptx(asm, *words, outs=[jnp.int32] * count, twin=twin, pure=True)
+    return ptx(asm, words=words, outs=[jnp.int32] * count, twin=twin, pure=True)
 
 
 def dots(rows: Sequence[Floats], others: Sequence[Floats], chains: int = 1) -> Floats:

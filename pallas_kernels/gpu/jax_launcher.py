@@ -2,27 +2,38 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels.gpu import unstable
+from pallas_kernels.gpu.buffer import Buffer, Size
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.interpreter import interpret
-from pallas_kernels.gpu.kernel import Buffer, Kernel, Launcher, Size
+from pallas_kernels.gpu.kernel import Kernel, Layout
+from pallas_kernels.gpu.launcher import Launcher
 from pallas_kernels.gpu.machine import Region
+from pallas_kernels.gpu.tiles import TiledLayout
 
 
-def _interpret(kernel: Kernel, grid: int, fresh: Sequence[jax.ShapeDtypeStruct], *given: Any) -> list[np.ndarray]:
+def _interpret(kernel: Kernel, grid: int, fresh: Sequence[jax.ShapeDtypeStruct], *given: jax.Array) -> list[np.ndarray]:
     # Unwritten output reads as a large positive number in every dtype, so that it would win a selection.
     poisoned = [np.full(x.size * x.dtype.itemsize, 0x7B, np.uint8).view(x.dtype).reshape(x.shape) for x in fresh]
     arrays, inputs = [np.array(x, order="C") for x in given] + poisoned, kernel.count("read")
     regions = [Region(x.ctypes.data, x.nbytes, i >= inputs) for i, x in enumerate(arrays)]
-    interpret(kernel, grid, [region.address for region in regions], regions)
+    interpret(kernel, grid, [], regions)
     return arrays[inputs:]
+
+
+def _as_taken(layout: Layout, x: Buffer) -> jax.Array:
+    """A buffer may view its array in another shape, which matters only to a ref. An unwritten one stands for itself."""
+    if x.handle is None:
+        return cast(jax.Array, x)
+    return x.handle.reshape(x.shape) if isinstance(layout, TiledLayout) else x.handle
 
 
 class JaxLauncher(Launcher):
@@ -34,12 +45,14 @@ class JaxLauncher(Launcher):
         super().__init__(device)
         self.interpreted = interpreted
 
-    def empty(self, shape: Sequence[int], dtype: Any) -> Buffer:
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
         return Buffer.dense(shape, dtype)
 
     def enqueue(self, kernel: Kernel, grid: int, sizes: list[int], inputs: list[Buffer], outputs: list[Buffer]) -> None:
-        types = [jax.ShapeDtypeStruct((x if x.handle is None else x.handle).shape, x.dtype) for x in outputs]
-        arrays, updated = ([x.handle for x in some] for some in (inputs, outputs[: kernel.count("update")]))
+        shapes = [(x if x.handle is None else x.handle).shape for x in outputs]
+        held = list(map(_as_taken, kernel.layouts, inputs + outputs))
+        arrays, updated = held[: len(inputs)], held[len(inputs) :][: kernel.count("update")]
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in held[len(inputs) :]]
         fresh = types[len(updated) :]
         if self.interpreted:
             run = functools.partial(_interpret, kernel, grid, fresh)
@@ -50,9 +63,9 @@ class JaxLauncher(Launcher):
             results = [*map(jax.freeze, refs), *results]
         # Under `shard_map` a kernel's results would otherwise pass as equal on every device.
         varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays + updated))
-        for buffer, x in zip(outputs, results, strict=True):
+        for buffer, shape, x in zip(outputs, shapes, results, strict=True):
             missing = tuple(varying - jax.typeof(x).manual_axis_type.varying)
-            buffer.handle = lax.pcast(x, missing, to="varying") if missing else x
+            buffer.handle = (lax.pcast(x, missing, to="varying") if missing else x).reshape(shape)
 
     def for_each(self, stop: int, step: int, changed: Sequence[Buffer], body: Callable[[Size | Buffer], None]) -> None:
         """The first turn creates the buffers. The others are one loop, so that compile time does not follow them."""

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -11,9 +12,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.devices import traced_for
 from pallas_kernels.gpu.machine import Machine
-from pallas_kernels.gpu.ptx import Value, int_op, ptx, signed
+from pallas_kernels.gpu.ptx import Value, int_op, ptx
+from pallas_kernels.gpu.ptx import i32 as i32
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+ZERO: Value = i32(0)
+"""With its type, as the first carry of a loop needs."""
+
+LOW_HALVES, HIGH_HALVES = 0x5410, 0x7632
+"""Selectors for `permute_bytes(a, b, ...)`, with which the result is that half of `a`, and above it that of `b`."""
 
 type Reduction = Literal["add", "max", "or"]
 REDUCTIONS: dict[str, tuple[str, np.ufunc]] = {
@@ -22,14 +29,15 @@ REDUCTIONS: dict[str, tuple[str, np.ufunc]] = {
     "or": ("or.b32", np.bitwise_or),
 }
 
+_WHOLE_WARP = -1
+"""The mask of the lanes that take part in a collective."""
+_LAST_LANE = 31
+
 # ---- Control flow. Unlike `jnp`'s, these trace to one equation each, which halves compile time.
 
 
-def i32(x: Value) -> Value:
-    return np.int32(signed(x)) if isinstance(x, int) else x
-
-
 def pick(condition: Value, a: Value, b: Value) -> Value:
+    """`a if condition else b`. Both are computed."""
     if isinstance(condition, bool):
         return a if condition else b
     return lax.select(condition, i32(a), i32(b))
@@ -53,7 +61,13 @@ def clamp(x: Value, low: Value, high: Value) -> Value:
 
 def repeat[T](start: Value, stop: Value, step: Value, body: Callable[[Value, T], T], carry: T) -> T:
     """`for i in range(start, stop, step): carry = body(i, carry)`, with each thread's own bounds."""
-    return lax.while_loop(lambda s: s[0] < stop, lambda s: (s[0] + step, body(*s)), (i32(start), carry))[1]
+
+    def turn(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        i, carry = state
+        return i + step, body(i, carry)
+
+    _, last = lax.while_loop(lambda state: state[0] < stop, turn, (i32(start), carry))
+    return last
 
 
 def for_each(start: Value, stop: Value, step: Value = 1) -> Callable[[Callable[[Value], None]], None]:
@@ -65,7 +79,7 @@ def for_each(start: Value, stop: Value, step: Value = 1) -> Callable[[Callable[[
 
 
 def thread_index() -> Value:
-    return int_op("mov.u32 $0, %tid.x;", twin=lambda m: m.thread_index)
+    return int_op("mov.u32 $out, %tid.x;", twin=lambda machine: machine.thread_index)
 
 
 def shift_right(x: Value, bits: Value) -> Value:
@@ -73,9 +87,9 @@ def shift_right(x: Value, bits: Value) -> Value:
     return lax.shift_right_logical(i32(x), i32(bits))
 
 
-def _unsigned(x: Value) -> Value:
+def _unsigned(x: Value) -> jax.Array:
     """A conversion, because Mosaic drops a bitcast between integer types and would go on comparing as signed."""
-    return np.uint32(x % 2**32) if isinstance(x, int) else lax.convert_element_type(x, jnp.uint32)
+    return cast(jax.Array, np.uint32(x % 2**32)) if isinstance(x, int) else lax.convert_element_type(x, jnp.uint32)
 
 
 def below(x: Value, limit: Value) -> Value:
@@ -101,48 +115,64 @@ def divide_up(x: Value, by: Value) -> Value:
 
 
 def count_bits(x: Value) -> Value:
-    return int_op("popc.b32 $0, $1;", x, twin=lambda _, x: np.bitwise_count(x.view(np.uint32)))
+    return int_op("popc.b32 $out, $x;", x=x, twin=lambda _, x: np.bitwise_count(x.view(np.uint32)))
 
 
 def highest_bit(x: Value) -> Value:
     """The position of the highest set bit; -1 for zero."""
-    return int_op("bfind.u32 $0, $1;", x, twin=lambda _, x: np.frexp(x.view(np.uint32).astype(np.float64))[1] - 1)
+
+    def twin(_: Machine, x: np.ndarray) -> np.ndarray:
+        return np.frexp(x.view(np.uint32).astype(np.float64))[1] - 1
+
+    return int_op("bfind.u32 $out, $x;", x=x, twin=twin)
 
 
 def magnitude(x: Value) -> Value:
     """`abs(x)`, leaving INT_MIN as it is."""
-    return int_op("abs.s32 $0, $1;", x, twin=lambda _, x: np.abs(x))
+    return int_op("abs.s32 $out, $x;", x=x, twin=lambda _, x: np.abs(x))
 
 
 def merge_bits(mask: int, ones: Value, zeros: Value) -> Value:
     """Bits of `ones` where `mask` is set and of `zeros` elsewhere, in one instruction."""
-    return int_op("lop3.b32 $0, $1, $2, $3, 0xE4;", ones, zeros, mask, twin=lambda _, a, b, m: a & m | b & ~m)
+
+    def merged[T: (int, np.ndarray)](_: object, ones: T, zeros: T, mask: T) -> T:
+        return ones & mask | zeros & ~mask
+
+    # `lop3` takes a truth table, which is the function of three bytes that hold every combination of three bits.
+    table = merged(None, 0b11110000, 0b11001100, 0b10101010)
+    return int_op(f"lop3.b32 $out, $ones, $zeros, $mask, {table};", ones=ones, zeros=zeros, mask=mask, twin=merged)
 
 
 def permute_bytes(a: Value, b: Value, selector: Value) -> Value:
-    """Byte `i` of the result is the byte of `b:a` named by nibble `i`; a nibble from 8 up spreads that byte's sign."""
+    """Byte `i` of the result is the byte named by nibble `i` of `selector`. A nibble from 8 up spreads its sign.
 
-    def twin(_: Machine, a: Any, b: Any, selector: Any) -> Any:
+    bytes of b     bytes of a          selector 0x5410
+    7  6  5  4     3  2  1  0    ->    5  4  1  0
+    """
+
+    def twin(_: Machine, a: np.ndarray, b: np.ndarray, selector: np.ndarray) -> np.ndarray:
         source = a.view(np.uint32).astype(np.int64) | b.astype(np.int64) << 32
-        result = 0
+        result = np.zeros_like(source)
         for i in range(4):
             nibble = selector >> 4 * i
             byte = source >> 8 * (nibble & 7) & 255
-            result = result | np.where(nibble & 8, (byte >> 7) * 255, byte) << 8 * i
+            result |= np.where(nibble & 8, (byte >> 7) * 255, byte) << 8 * i
         return result
 
-    return int_op("prmt.b32 $0, $1, $2, $3;", a, b, selector, twin=twin)
+    return int_op("prmt.b32 $out, $a, $b, $selector;", a=a, b=b, selector=selector, twin=twin)
 
 
 def mask_above(values: Sequence[Value], bar: Value, first_bit: int, mask: Value) -> Value:
     """Sets bit `first_bit + i` of `mask`, which must be clear, where `values[i] > bar`. Two instructions a value."""
-    steps = "".join(f"setp.gt.s32 p, ${i + 3}, $1; @p add.u32 m, m, {1 << first_bit + i};" for i in range(len(values)))
+    asm = ".reg .pred above; .reg .b32 bits; mov.b32 bits, $mask;"
+    for i in range(len(values)):
+        asm += f"setp.gt.s32 above, $values[{i}], $bar; @above add.u32 bits, bits, {1 << first_bit + i};"
+    asm += "mov.b32 $out, bits;"
 
-    def twin(_: Machine, bar: Any, mask: Any, *values: Any) -> Any:
+    def twin(_: Machine, bar: np.ndarray, mask: np.ndarray, values: Sequence[np.ndarray]) -> np.ndarray:
         return mask + sum((x > bar).astype(np.int64) << first_bit + i for i, x in enumerate(values))
 
-    asm = f"{{.reg .pred p; .reg .b32 m; mov.b32 m, $2; {steps} mov.b32 $0, m;}}"
-    return int_op(asm, bar, mask, *values, twin=twin)
+    return int_op(asm, bar=bar, mask=mask, values=values, twin=twin)
 
 
 # ---- Warp collectives. All 32 threads of a warp must reach them together.
@@ -151,10 +181,11 @@ def mask_above(values: Sequence[Value], bar: Value, first_bit: int, mask: Value)
 def shuffle(x: Value, lane: Value) -> Value:
     """`x` of the given lane, taken modulo 32."""
 
-    def twin(m: Machine, x: Any, lane: Any) -> Any:
-        return np.take_along_axis(m.by_warp(x), m.by_warp(lane & 31), 1).ravel()
+    def twin(machine: Machine, x: np.ndarray, lane: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(machine.by_warp(x), machine.by_warp(lane & 31), 1).ravel()
 
-    return int_op("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", x, lane, twin=twin, pure=False)
+    asm = f"shfl.sync.idx.b32 $out, $x, $lane, {_LAST_LANE}, {_WHOLE_WARP};"
+    return int_op(asm, x=x, lane=lane, twin=twin, pure=False)
 
 
 def warp_index(thread: Value) -> Value:
@@ -164,52 +195,68 @@ def warp_index(thread: Value) -> Value:
 
 def shuffle_xor(x: Value, distance: int) -> Value:
     """`x` of lane `lane ^ distance`."""
-    asm = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-    return int_op(asm, x, twin=lambda m, x: m.by_warp(x)[:, np.arange(32) ^ distance].ravel(), pure=False)
+
+    def twin(machine: Machine, x: np.ndarray) -> np.ndarray:
+        return machine.by_warp(x)[:, np.arange(32) ^ distance].ravel()
+
+    return int_op(f"shfl.sync.bfly.b32 $out, $x, {distance}, {_LAST_LANE}, {_WHOLE_WARP};", x=x, twin=twin, pure=False)
 
 
 def warp_reduce(operation: Reduction, x: Value) -> Value:
     """Keep it out of short branches: ptxas 13.0 may turn one into a predicate, and give this the wrong predicate."""
     name, ufunc = REDUCTIONS[operation]
-    asm = f"redux.sync.{name} $0, $1, -1;"
-    return int_op(asm, x, twin=lambda m, x: ufunc.reduce(m.by_warp(x), 1).repeat(32), pure=False)
+
+    def twin(machine: Machine, x: np.ndarray) -> np.ndarray:
+        return ufunc.reduce(machine.by_warp(x), 1).repeat(32)
+
+    return int_op(f"redux.sync.{name} $out, $x, {_WHOLE_WARP};", x=x, twin=twin, pure=False)
 
 
 def warp_count(condition: Value) -> Value:
     """How many lanes hold true."""
-    asm = "{.reg .b32 v; vote.sync.ballot.b32 v, $1, -1; popc.b32 $0, v;}"
-    return int_op(asm, condition, twin=lambda m, x: m.by_warp(x).sum(1).repeat(32), pure=False)
+
+    def twin(machine: Machine, condition: np.ndarray) -> np.ndarray:
+        return machine.by_warp(condition).sum(1).repeat(32)
+
+    asm = f".reg .b32 votes; vote.sync.ballot.b32 votes, $condition, {_WHOLE_WARP}; popc.b32 $out, votes;"
+    return int_op(asm, condition=condition, twin=twin, pure=False)
 
 
 def warp_ballot(condition: Value) -> Value:
     """A bit for each lane that holds true."""
 
-    def twin(m: Machine, x: Any) -> Any:
-        return (m.by_warp(x) @ (1 << np.arange(32))).repeat(32)
+    def twin(machine: Machine, condition: np.ndarray) -> np.ndarray:
+        return (machine.by_warp(condition) @ (1 << np.arange(32))).repeat(32)
 
-    return int_op("vote.sync.ballot.b32 $0, $1, -1;", condition, twin=twin, pure=False)
+    return int_op(f"vote.sync.ballot.b32 $out, $condition, {_WHOLE_WARP};", condition=condition, twin=twin, pure=False)
 
 
 def warp_scan(x: Value) -> Value:
     """The sum of `x` over this lane and all lower ones."""
-    steps = "".join(f"shfl.sync.up.b32 t|p, s, {1 << i}, 0, -1; @p add.s32 s, s, t;" for i in range(5))
-    asm = f"{{.reg .pred p; .reg .b32 s, t; mov.b32 s, $1; {steps} mov.b32 $0, s;}}"
-    return int_op(asm, x, twin=lambda m, x: m.by_warp(x).cumsum(1).ravel(), pure=False)
+    asm = ".reg .pred exists; .reg .b32 sum, lower; mov.b32 sum, $x;"
+    for distance in (1, 2, 4, 8, 16):
+        asm += f"shfl.sync.up.b32 lower|exists, sum, {distance}, 0, {_WHOLE_WARP}; @exists add.s32 sum, sum, lower;"
+    asm += "mov.b32 $out, sum;"
+    return int_op(asm, x=x, twin=lambda machine, x: machine.by_warp(x).cumsum(1).ravel(), pure=False)
 
 
 # ---- Barriers
 
 
 def sync_warp() -> None:
-    ptx("bar.warp.sync -1;", twin=Machine.sync_warp)
+    ptx(f"bar.warp.sync {_WHOLE_WARP};", twin=Machine.sync_warp)
 
 
-def sync_block() -> None:
-    ptx("bar.sync 0;", twin=Machine.sync_block)
+def sync_cta() -> None:
+    ptx("bar.sync 0;", twin=Machine.sync_cta)
+
+
+sync_block = sync_cta
+"""Its name in the first release."""
 
 
 def sync_cluster() -> None:
-    """A barrier after which blocks may read what the others wrote to their own shared memory.
+    """A barrier after which CTAs may read what the others wrote to their own shared memory.
 
     The restricted fences spare it the wait for global stores that a releasing barrier has.
     """
@@ -223,7 +270,7 @@ def sync_cluster() -> None:
 def await_previous_kernel() -> None:
     """A kernel may start while its predecessor runs, and until it calls this may use global memory only for hints.
 
-    Once every block has passed it or ended, the next kernel may start in turn.
+    Once every CTA has passed it or ended, the next kernel may start in turn.
     """
     if traced_for.get() >= (9, 0):
         plgpu.griddepcontrol_wait()

@@ -1,9 +1,8 @@
-"""The state that twins act on: a batch of thread blocks in lockstep, with every memory access checked."""
+"""The state that twins act on: some CTAs in lockstep, with every memory access checked."""
 
 import ctypes
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -20,14 +19,14 @@ class Region:
 
 
 class Machine:
-    def __init__(self, blocks: range, threads: int, cluster: int, shared_words: int, regions: Sequence[Region]) -> None:
+    def __init__(self, ctas: range, threads: int, cluster: int, shared_words: int, regions: Sequence[Region]) -> None:
         self.threads, self.cluster, self.regions = threads, cluster, regions
-        self.thread_index = np.tile(np.arange(threads, dtype=np.int32), len(blocks))
-        self.block_index = np.array(blocks, np.int32).repeat(threads)
-        self.active = np.ones(len(blocks) * threads, bool)
-        self.shared = SharedMemory(len(blocks), threads, cluster, shared_words)
+        self.thread_index = np.tile(np.arange(threads, dtype=np.int32), len(ctas))
+        self.cta_index = np.array(ctas, np.int32).repeat(threads)
+        self.active = np.ones(len(ctas) * threads, bool)
+        self.shared = SharedMemory(len(ctas), threads, cluster, shared_words)
         self.junk = junk(len(self.active))
-        self._groups = np.zeros(len(self.active), np.int32)
+        self._sets = np.zeros(len(self.active), np.int32)
         self._copies: list[tuple[np.ndarray, np.ndarray, np.ndarray, Sequence[np.ndarray]]] = []
 
     def require_together(self, threads: int) -> None:
@@ -47,7 +46,7 @@ class Machine:
     def sync_warp(self) -> None:
         self._sync(32)
 
-    def sync_block(self) -> None:
+    def sync_cta(self) -> None:
         self._sync(self.threads)
 
     def sync_cluster(self) -> None:
@@ -55,23 +54,24 @@ class Machine:
 
     def start_copy(self, address: np.ndarray, words: Sequence[np.ndarray], where: np.ndarray) -> None:
         """The destination holds junk from now until the copy is awaited."""
-        for i in range(len(words)):
-            self.shared.write(self.active & where, address + 4 * i, self.junk)
-        self._copies.append((self.active & where, self._groups.copy(), address, words))
+        self.shared.write(self.active & where, address, [self.junk] * len(words))
+        self._copies.append((self.active & where, self._sets.copy(), address, words))
 
     def commit_copies(self) -> None:
-        self._groups += self.active
+        self._sets += self.active
 
     def await_copies(self, pending: int) -> None:
-        for threads, group, address, words in self._copies:
-            done = threads & self.active & (group < self._groups - pending)
-            for i, word in enumerate(words if done.any() else ()):
-                self.shared.write(done, address + 4 * i, word)
+        for threads, its_set, address, words in self._copies:
+            done = threads & self.active & (its_set < self._sets - pending)
+            if done.any():
+                self.shared.write(done, address, words)
             threads &= ~done
         self._copies = [copy for copy in self._copies if copy[0].any()]
 
-    def _resolve(self, address: np.ndarray, size: int, where: np.ndarray, writes: bool) -> Iterator[tuple[Any, ...]]:
-        """Groups accesses by region: the threads, the region's memory, and each thread's indices into it."""
+    def _resolve(
+        self, address: np.ndarray, size: int, where: np.ndarray, writes: bool
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Sorts accesses by region: the threads, the region's memory, and each thread's indices into it."""
         pending = np.flatnonzero(self.active & where)
         if (address[pending] % size).any():
             raise KernelFault(f"a misaligned access of {size} bytes")

@@ -2,27 +2,27 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.machine import Machine
-from pallas_kernels.gpu.ptx import Value, ptx, signed
+from pallas_kernels.gpu.ptx import Value, int_op, ptx, signed, vector
+
+_SUFFIXES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+"""The PTX type of an access of so many bytes."""
+
+_JOIN = ".reg .b64 address; mov.b64 address, $pointer;"
+"""Opens a statement that needs a `Pointer`'s two words as one register."""
+
+type _Arrays = Sequence[np.ndarray]
 
 
-def _registers(first: int, count: int) -> str:
-    names = ", ".join(f"${first + i}" for i in range(count))
-    return names if count == 1 else f"{{{names}}}"
-
-
-def _access(size: int) -> tuple[int, str]:
-    """The number of registers and the PTX type suffix of an access of `size` bytes."""
-    return max(size // 4, 1), {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size]
-
-
-def _join(low: Any, high: Any) -> Any:
+def _joined(pointer: _Arrays) -> np.ndarray:
+    """The twin of `_JOIN`."""
+    low, high = pointer
     return low.view(np.uint32).astype(np.int64) | high.astype(np.int64) << 32
 
 
@@ -32,7 +32,7 @@ def pack(pieces: list[Value], size: int) -> list[Value]:
 
 
 def saturate(low: Value, high: Value) -> Value:
-    """The int32 nearest to an int64."""
+    """The int32 nearest to an int64. One that fits has a high word which only repeats the low word's sign."""
     return lanes.pick(high == low >> 31, low, (high >> 31) ^ lanes.INT_MAX)
 
 
@@ -48,34 +48,29 @@ class Pointer(NamedTuple):
             carry = (stride - signed(stride)) >> 32
             return Pointer(self.low, self.high + index * carry).advance(index, signed(stride))
 
-        def twin(_: Machine, low: Any, high: Any, index: Any, stride: Any) -> Any:
-            address = _join(low, high) + index.astype(np.int64) * stride
+        def twin(_: Machine, pointer: _Arrays, index: np.ndarray, stride: np.ndarray) -> _Arrays:
+            address = _joined(pointer) + index.astype(np.int64) * stride
             return address, address >> 32
 
-        asm = "{.reg .b64 a; mov.b64 a, {$2, $3}; mad.wide.s32 a, $4, $5, a; mov.b64 {$0, $1}, a;}"
-        return Pointer(*ptx(asm, *self, index, stride, outs=[jnp.int32] * 2, twin=twin, pure=True))
+        asm = f"{_JOIN} mad.wide.s32 address, $index, $stride, address; mov.b64 $out, address;"
+        return Pointer(*ptx(asm, pointer=self, index=index, stride=stride, outs=[jnp.int32] * 2, twin=twin, pure=True))
 
-    def load(self, size: int, *, offset: int = 0, where: Value = True, other: Value = None) -> list[Value]:
+    def load(self, size: int, *, offset: int = 0, where: Value = True, other: Value | None = None) -> list[Value]:
         """`size` aligned bytes as words, zero-extended if fewer than four.
 
         Threads for which `where` is false read nothing and get `other` in each word, or anything if that is None.
         """
-        count, suffix = _access(size)
-        defaults = [] if other is None else [other]
-        preset = "".join(f"mov.b32 v{i}, ${count + 3};" for i in range(count) if defaults)
-        targets = "{" + ", ".join(f"v{i}" for i in range(count)) + "}"
-        asm = (
-            f"{{.reg .b64 a; .reg .b32 v<4>; mov.b64 a, {_registers(count, 2)}; {preset}"
-            f"@${count + 2} ld.global.{suffix} {targets}, [a+{offset}];"
-            + "".join(f"mov.b32 ${i}, v{i};" for i in range(count))
-            + "}"
-        )
+        words, defaults = [f"word{i}" for i in range(max(size // 4, 1))], [] if other is None else [other]
+        asm = f"{_JOIN} .reg .b32 word<4>;"
+        asm += "".join(f"mov.b32 {word}, $defaults;" for word in words if defaults)
+        asm += f"@$where ld.global.{_SUFFIXES[size]} {vector(words)}, [address+{offset}];"
+        asm += "".join(f"mov.b32 $out[{i}], {word};" for i, word in enumerate(words))
 
-        def twin(m: Machine, low: Any, high: Any, where: Any, *other: Any) -> Any:
-            words = m.load(_join(low, high) + offset, size, where)
-            return [np.where(where, word, *other) for word in words] if other else words
+        def twin(machine: Machine, pointer: _Arrays, where: np.ndarray, defaults: _Arrays) -> _Arrays:
+            loaded = machine.load(_joined(pointer) + offset, size, where)
+            return [np.where(where, word, defaults[0]) for word in loaded] if defaults else loaded
 
-        return ptx(asm, *self, where, *defaults, outs=[jnp.int32] * count, twin=twin)
+        return ptx(asm, pointer=self, where=where, defaults=defaults, outs=[jnp.int32] * len(words), twin=twin)
 
     def load_in_pieces(self, size: int, alignment: int, *, where: Value = True) -> list[Value]:
         """`load`, from an address that is known only to be a multiple of `alignment`, which is at least 2."""
@@ -86,31 +81,31 @@ class Pointer(NamedTuple):
     def prefetch(self, *, offset: int = 0, where: Value = True) -> None:
         """Starts bringing a line into L2. That is coherent, so it may precede `await_previous_kernel`."""
 
-        def twin(m: Machine, low: Any, high: Any, where: Any) -> None:
-            m.load(_join(low, high) + offset, 1, where)
+        def twin(machine: Machine, pointer: _Arrays, where: np.ndarray) -> None:
+            machine.load(_joined(pointer) + offset, 1, where)
 
-        ptx(f"{{.reg .b64 a; mov.b64 a, {{$0, $1}}; @$2 prefetch.global.L2 [a+{offset}];}}", *self, where, twin=twin)
+        ptx(f"{_JOIN} @$where prefetch.global.L2 [address+{offset}];", pointer=self, where=where, twin=twin)
 
     def store(self, size: int, words: Sequence[Value], *, offset: int = 0, where: Value = True) -> None:
-        count, suffix = _access(size)
-        asm = f"{{.reg .b64 a; mov.b64 a, {{$0, $1}}; @$2 st.global.{suffix} [a+{offset}], {_registers(3, count)};}}"
+        def twin(machine: Machine, pointer: _Arrays, where: np.ndarray, words: _Arrays) -> None:
+            machine.store(_joined(pointer) + offset, size, where, words)
 
-        def twin(m: Machine, low: Any, high: Any, where: Any, *words: Any) -> None:
-            m.store(_join(low, high) + offset, size, where, words)
-
-        ptx(asm, *self, where, *words, twin=twin)
+        asm = f"{_JOIN} @$where st.global.{_SUFFIXES[size]} [address+{offset}], $words;"
+        ptx(asm, pointer=self, where=where, words=words, twin=twin)
 
 
-@dataclasses.dataclass(frozen=True)
 class Global:
     """A kernel's view of an array. Sizes and strides (in bytes) are ints or traced values."""
 
-    base: Pointer
-    dtype: np.dtype
-    shape: tuple[Value, ...]
-    strides: tuple[Value, ...]
-    aligned: bool
-    """The last axis is contiguous, and each run of it starts on a multiple of 16 bytes."""
+    def __init__(
+        self, base: Pointer, dtype: np.dtype, shape: tuple[Value, ...], strides: tuple[Value, ...], aligned: bool
+    ) -> None:
+        self.base, self.dtype, self.shape, self.strides, self._aligned = base, dtype, shape, strides, aligned
+
+    @property
+    def aligned(self) -> bool:
+        """The last axis is contiguous, and each run of it starts on a multiple of 16 bytes."""
+        return self._aligned
 
     def at(self, *indices: Value) -> Pointer:
         pointer = self.base
@@ -121,10 +116,20 @@ class Global:
     def __getitem__(self, index: Value) -> "Global":
         return Global(self.at(index), self.dtype, self.shape[1:], self.strides[1:], self.aligned)
 
+    def run(self, first: Value, count: Value) -> "Global":
+        """`count` indices of the first axis, from `first` on."""
+        return Global(self.at(first), self.dtype, (count, *self.shape[1:]), self.strides, self.aligned)
+
     def with_axis(self, axis: int) -> "Global":
         """The same elements, with a new axis of size 1."""
         shape, strides = ((*x[:axis], new, *x[axis:]) for x, new in ((self.shape, 1), (self.strides, 0)))
-        return dataclasses.replace(self, shape=shape, strides=strides)
+        return Global(self.base, self.dtype, shape, strides, self.aligned)
+
+    def fixed_stride(self, axis: int) -> int:
+        """For the last axis of any array but one of indices, whose stride is known at compile time."""
+        stride = self.strides[axis]
+        assert isinstance(stride, int)
+        return stride
 
     def words(self, first: Value, count: int, *, where: Value = True) -> list[Value]:
         """`count` elements of a vector from a multiple of `count` on, packed; zeros unless `where`."""
@@ -132,9 +137,8 @@ class Global:
         if self.aligned:
             step = min(count * size, 16)
             return [w for i in range(0, count * size, step) for w in pointer.load(step, offset=i, where=where, other=0)]
-        return pack(
-            [pointer.load(size, offset=i * self.strides[0], where=where, other=0)[0] for i in range(count)], size
-        )
+        offsets = [i * self.fixed_stride(0) for i in range(count)]
+        return pack([pointer.load(size, offset=offset, where=where, other=0)[0] for offset in offsets], size)
 
     def integer(self, *indices: Value, where: Value = True, other: int = -1) -> Value:
         """One int32 or int64 element, the latter saturated to int32. `other` must be 0 or -1."""
@@ -144,78 +148,79 @@ class Global:
 
 @dataclasses.dataclass(frozen=True)
 class Shared:
-    """An array of words in the block's shared memory."""
+    """An array of words in the CTA's shared memory."""
 
     address: Value
 
     def __add__(self, words: Value) -> "Shared":
         return Shared(self.address + words * 4)
 
-    def load(self, index: Value, count: int = 1, *, rank: Value = None, afresh: bool = False) -> list[Value]:
-        """`count` aligned words from this block, or from block `rank` of the cluster.
+    def load(self, index: Value, count: int = 1, *, member: Value | None = None, afresh: bool = False) -> list[Value]:
+        """`count` aligned words from this CTA, or from another `member` of the cluster.
 
         `afresh` stops the assembler from keeping them in registers for a later load of the same words.
         """
-        suffix, targets = _access(4 * count)[1], _registers(0, count)
-        if rank is None:
-            asm, ranks = f"ld{'.volatile' * afresh}.shared.{suffix} {targets}, [${count}];", []
+        suffix, members = _SUFFIXES[4 * count], [] if member is None else [member]
+        if members:
+            asm = ".reg .b32 remote; mapa.shared::cluster.u32 remote, $address, $member;"
+            asm += f"ld.shared::cluster.{suffix} $out, [remote];"
         else:
-            remote = f"mapa.shared::cluster.u32 a, ${count}, ${count + 1}"
-            asm, ranks = f"{{.reg .b32 a; {remote}; ld.shared::cluster.{suffix} {targets}, [a];}}", [rank]
+            asm = f"ld{'.volatile' * afresh}.shared.{suffix} $out, [$address];"
 
-        def twin(m: Machine, address: Any, *rank: Any) -> Any:
-            return [m.shared.read(m.active, address + 4 * i, *rank) for i in range(count)]
+        def twin(machine: Machine, address: np.ndarray, member: _Arrays) -> _Arrays:
+            return machine.shared.read(machine.active, address, count, *member)
 
-        return ptx(asm, (self + index).address, *ranks, outs=[jnp.int32] * count, twin=twin)
+        return ptx(asm, address=(self + index).address, member=members, outs=[jnp.int32] * count, twin=twin)
 
     def load_byte(self, byte: Value) -> Value:
-        def twin(m: Machine, address: Any) -> Any:
-            return m.shared.read(m.active, address & -4) >> 8 * (address & 3) & 255
+        def twin(machine: Machine, address: np.ndarray) -> np.ndarray:
+            (word,) = machine.shared.read(machine.active, address & -4)
+            return word >> 8 * (address & 3) & 255
 
-        return ptx("ld.shared.u8 $0, [$1];", self.address + byte, outs=[jnp.int32], twin=twin)[0]
+        return int_op("ld.shared.u8 $out, [$address];", address=self.address + byte, twin=twin, pure=False)
 
     def copy_from(self, index: Value, source: Pointer, size: int, *, offset: int = 0, where: Value = True) -> None:
-        """Starts copying 4, 8 or 16 aligned bytes. They have arrived once `await_copies` has covered their group."""
+        """Starts copying 4, 8 or 16 aligned bytes. They have arrived once `await_copies` has covered their set."""
 
-        def twin(m: Machine, address: Any, low: Any, high: Any, where: Any) -> None:
-            m.start_copy(address, m.load(_join(low, high) + offset, size, where), where)
+        def twin(machine: Machine, target: np.ndarray, pointer: _Arrays, where: np.ndarray) -> None:
+            machine.start_copy(target, machine.load(_joined(pointer) + offset, size, where), where)
 
-        kind = "cg.shared.global.L2::128B" if size == 16 else "ca.shared.global"
-        asm = f"{{.reg .b64 a; mov.b64 a, {{$1, $2}}; @$3 cp.async.{kind} [$0], [a+{offset}], {size};}}"
-        ptx(asm, (self + index).address, *source, where, twin=twin)
+        kind = "cg.shared.global.L2::128B" if size == 16 else "ca.shared.global"  # Only 16 bytes can bypass L1.
+        asm = f"{_JOIN} @$where cp.async.{kind} [$target], [address+{offset}], {size};"
+        ptx(asm, target=(self + index).address, pointer=source, where=where, twin=twin)
 
     def store(self, index: Value, *words: Value, where: Value = True) -> None:
-        def twin(m: Machine, address: Any, where: Any, *words: Any) -> None:
-            for i, word in enumerate(words):
-                m.shared.write(m.active & where, address + 4 * i, word)
+        def twin(machine: Machine, address: np.ndarray, where: np.ndarray, words: _Arrays) -> None:
+            machine.shared.write(machine.active & where, address, words)
 
-        asm = f"@$1 st.shared.{_access(4 * len(words))[1]} [$0], {_registers(2, len(words))};"
-        ptx(asm, (self + index).address, where, *words, twin=twin)
+        asm = f"@$where st.shared.{_SUFFIXES[4 * len(words)]} [$address], $words;"
+        ptx(asm, address=(self + index).address, where=where, words=words, twin=twin)
 
     def update(self, operation: lanes.Reduction, index: Value, word: Value, *, where: Value = True) -> None:
         """An atomic read-modify-write."""
         name, ufunc = lanes.REDUCTIONS[operation]
 
-        def twin(m: Machine, address: Any, where: Any, word: Any) -> None:
-            m.shared.write(m.active & where, address, word, ufunc)
+        def twin(machine: Machine, address: np.ndarray, where: np.ndarray, word: np.ndarray) -> None:
+            machine.shared.write(machine.active & where, address, [word], ufunc)
 
-        ptx(f"@$1 red.shared.{name} [$0], $2;", (self + index).address, where, word, twin=twin)
+        asm = f"@$where red.shared.{name} [$address], $word;"
+        ptx(asm, address=(self + index).address, where=where, word=word, twin=twin)
 
     def exchange(self, word: Value, *, where: Value) -> Value:
         """Atomically replaces the first word, and returns what it was; -1 unless `where`."""
 
-        def twin(m: Machine, address: Any, where: Any, word: Any) -> Any:
-            return m.shared.exchange(m.active & where, address, word)
+        def twin(machine: Machine, address: np.ndarray, where: np.ndarray, word: np.ndarray) -> np.ndarray:
+            return machine.shared.exchange(machine.active & where, address, word)
 
-        asm = "{.reg .b32 v; mov.b32 v, -1; @$2 atom.shared.exch.b32 v, [$1], $3; mov.b32 $0, v;}"
-        return ptx(asm, self.address, where, word, outs=[jnp.int32], twin=twin)[0]
+        asm = ".reg .b32 old; mov.b32 old, -1; @$where atom.shared.exch.b32 old, [$address], $word; mov.b32 $out, old;"
+        return int_op(asm, address=self.address, where=where, word=word, twin=twin, pure=False)
 
 
 def commit_copies() -> None:
-    """Makes a group of the copies that this thread has started since the last one."""
+    """Makes a set of the copies that this thread has started since the last one."""
     ptx("cp.async.commit_group;", twin=Machine.commit_copies)
 
 
 def await_copies(pending: int) -> None:
-    """Waits until no more than this thread's newest `pending` groups are under way."""
-    ptx(f"cp.async.wait_group {pending};", twin=lambda m: m.await_copies(pending))
+    """Waits until no more than this thread's newest `pending` sets are under way."""
+    ptx(f"cp.async.wait_group {pending};", twin=lambda machine: machine.await_copies(pending))

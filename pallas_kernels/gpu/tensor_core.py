@@ -1,11 +1,17 @@
 """16-bit tensor-core products on operands held in each thread's registers.
 
-A warp holds 16 rows. Lane `4 * g + c` has rows `g` ("top") and `g + 8` ("bottom"); of every eight columns it has
-`2 * c` and `2 * c + 1`: one pair of an operand, or two float32 values of a result.
+A warp holds 16 rows of the left operand, and of the result. Four neighbouring lanes, a "quad", hold two of those rows:
+a "top" and a "bottom". Of every eight columns, an "octet", each lane has two. Lane `4 * g + c` has:
+
+                   octet 0                  octet 1
+                   c=0   c=1   c=2   c=3    c=0   ...
+    row g          0 1   2 3   4 5   6 7    8 9          top[0], top[1], ...
+    row g + 8      0 1   2 3   4 5   6 7    8 9          bottom[0], bottom[1], ...
+
+Two columns are one pair of an operand, or two float32 values of a result. One instruction takes two octets.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,38 +20,60 @@ from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.devices import traced_for
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.memory import Shared
-from pallas_kernels.gpu.ptx import Value, ptx
+from pallas_kernels.gpu.ptx import Value, ptx, vector
 
 _BF16 = np.dtype(jnp.bfloat16)
+_BF16_ONES = 0x3F803F80
+
+_SUMS = vector([f"sum{i}" for i in range(4)])
+_CLEAR_SUMS = "".join(f"mov.b32 sum{i}, 0;" for i in range(4))
+
+type _Arrays = Sequence[np.ndarray]
 
 
-def _unpack(words: np.ndarray, half: bool) -> np.ndarray:
-    return words[..., None].view(np.float16).astype(np.float64) if half else packed.unpack_pair(words)
+def _left_operand(octet: int) -> str:
+    """Two octets of the operands `top` and `bottom`, in the order in which an instruction takes them."""
+    return vector([f"${half}[{octet + i}]" for i in (0, 1) for half in ("top", "bottom")])
 
 
-def _rows(m: Machine, pairs: Sequence[Any], half: bool = False) -> np.ndarray:
-    """For twins: one register per eight columns, of BF16 or else float16, as float64 `[warps, 8, columns]`."""
-    values = _unpack(np.stack([m.by_warp(pair) for pair in pairs], 1), half)
-    return values.reshape(-1, len(pairs), 8, 8).transpose(0, 2, 1, 3).reshape(len(values), 8, -1)
+def _add_product(kind: str, octet: int, right: Sequence[str]) -> str:
+    return (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+        f"{_SUMS}, {_left_operand(octet)}, {vector(right)}, {_SUMS};"
+    )
+
+
+def _kind(dtype: np.dtype) -> str:
+    return "f16" if dtype == np.float16 else "bf16"
+
+
+def _unpack(words: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return words[..., None].view(np.float16).astype(np.float64) if dtype == np.float16 else packed.unpack_pair(words)
+
+
+def _rows(machine: Machine, pairs: _Arrays, dtype: np.dtype = _BF16) -> np.ndarray:
+    """For twins: one register for each octet, as float64 `[warps, 8, columns]`."""
+    by_octet = np.stack([machine.by_warp(pair).reshape(-1, 8, 4) for pair in pairs], 2)
+    return _unpack(by_octet, dtype).reshape(len(by_octet), 8, -1)
+
+
+def _bits(products: np.ndarray) -> np.ndarray:
+    return products.astype(np.float32).view(np.int32)
 
 
 def dot(top: Sequence[Value], bottom: Sequence[Value], right: Sequence[Value], dtype: np.dtype) -> list[list[Value]]:
     """A warp's `left @ right.T` for eight rows of `right`, held like `top`: the bits of the top and bottom results."""
-    groups, half = len(top), dtype == np.float16
-    kind, sums = "f16" if half else "bf16", "{s0, s1, s2, s3}"
-    asm = "{.reg .b32 s<4>;" + "".join(f"mov.b32 s{i}, 0;" for i in range(4))
-    for step in range(0, groups, 2):
-        left = ", ".join(f"${4 + part * groups + step + i}" for i in (0, 1) for part in (0, 1))
-        columns = ", ".join(f"${4 + 2 * groups + step + i}" for i in (0, 1))
-        asm += f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {sums}, {{{left}}}, {{{columns}}}, {sums};"
-    asm += "".join(f"mov.b32 ${i}, s{i};" for i in range(4)) + "}"
+    asm = f".reg .b32 sum<4>; {_CLEAR_SUMS}"
+    for octet in range(0, len(top), 2):
+        asm += _add_product(_kind(dtype), octet, [f"$right[{octet}]", f"$right[{octet + 1}]"])
+    asm += "".join(f"mov.b32 $out[{i}], sum{i};" for i in range(4))
 
-    def twin(m: Machine, *pairs: Any) -> Any:
-        *halves, matrix = (_rows(m, pairs[i : i + groups], half) for i in range(0, 3 * groups, groups))
-        products = [(x @ matrix.mT).astype(np.float32).view(np.int32).reshape(-1, 2) for x in halves]
-        return [x[:, i] for x in products for i in (0, 1)]
+    def twin(machine: Machine, top: _Arrays, bottom: _Arrays, right: _Arrays) -> _Arrays:
+        matrix = _rows(machine, right, dtype)
+        products = [_bits(_rows(machine, half, dtype) @ matrix.mT).reshape(-1, 2) for half in (top, bottom)]
+        return [half[:, i] for half in products for i in (0, 1)]
 
-    results = ptx(asm, *top, *bottom, *right, outs=[jnp.int32] * 4, twin=twin)
+    results = ptx(asm, top=top, bottom=bottom, right=right, outs=[jnp.int32] * 4, twin=twin)
     return [results[:2], results[2:]]
 
 
@@ -53,15 +81,21 @@ def _has_wgmma() -> bool:
     return traced_for.get() == (9, 0)
 
 
-def operand_index(row: Value, column_group: Value, pair: Value, depth: int) -> Value:
-    """The word of shared memory in which `dot_shared` expects a pair of its right operand `[n, depth]`."""
+def operand_index(row: Value, octet: Value, pair: Value, depth: int) -> Value:
+    """The word of shared memory in which `dot_shared` expects a pair of its right operand `[n, depth]`.
+
+    Every eight rows lie together. Within them, from the slowest index to the fastest:
+
+        for wgmma    octet, row, pair                    as the hardware reads them
+        for mma      octet // 4, row, pair, octet % 4    so that a lane loads four octets' pairs at once
+    """
     if _has_wgmma():
-        return (row >> 3) * (4 * depth) + column_group * 32 + (row & 7) * 4 + pair
-    return (row >> 3) * (4 * depth) + (column_group >> 2) * 128 + (row & 7) * 16 + pair * 4 + (column_group & 3)
+        return (row >> 3) * (4 * depth) + octet * 32 + (row & 7) * 4 + pair
+    return (row >> 3) * (4 * depth) + (octet >> 2) * 128 + (row & 7) * 16 + pair * 4 + (octet & 3)
 
 
 def publish_operand() -> None:
-    """Makes this thread's shared-memory stores visible to the tensor cores; follow it with a block barrier."""
+    """Makes this thread's shared-memory stores visible to the tensor cores; follow it with a barrier of the CTA."""
     if _has_wgmma():
         ptx("fence.proxy.async.shared::cta;", twin=lambda _: None)
 
@@ -71,45 +105,58 @@ def dot_shared(
 ) -> list[list[Value]]:
     """`left @ right.T` for a warpgroup, as the bits of each thread's float32 top and bottom results."""
     if _has_wgmma():
-        return _wgmma(top, bottom, right, n, dtype == np.float16)
-    mine = right + 4 * (lanes.thread_index() & 31)
+        return _wgmma(top, bottom, right, n, dtype)
+    mine, eight_rows = right + 4 * (lanes.thread_index() & 31), 32 * len(top)
     halves: list[list[Value]] = [[], []]
-    for first in range(0, n * len(top) * 4, 32 * len(top)):
-        columns = [word for i in range(0, len(top), 4) for word in mine.load(first + 32 * i, 4, afresh=True)]
-        for half, results in zip(halves, dot(top, bottom, columns, dtype), strict=True):
+    for first in range(0, n // 8 * eight_rows, eight_rows):
+        pairs = [word for octet in range(0, len(top), 4) for word in mine.load(first + 32 * octet, 4, afresh=True)]
+        for half, results in zip(halves, dot(top, bottom, pairs, dtype), strict=True):
             half += results
     return halves
 
 
-def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int, is_half: bool) -> list[list[Value]]:
-    groups, outs, kind = len(top), n // 2, "f16" if is_half else "bf16"
-    accumulators = ", ".join(f"${i}" for i in range(outs))
-    # The descriptor: address, 128 bytes between column groups, and the distance between groups of eight rows.
+# `wgmma` finds its right operand by a 64-bit descriptor, whose fields count units of 16 bytes:
+#
+#     bits   45..32                 29..16                13..0
+#            to the next 8 rows     to the next octet     address
+_OCTET_UNITS = 8 * 16 // 16
+"""An octet of eight rows is 128 bytes."""
+_NEXT_OCTET_SHIFT, _NEXT_ROWS_SHIFT = 16, 32
+_UNIT_BITS, _ADDRESS_BITS = 4, 14
+
+
+def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int, dtype: np.dtype) -> list[list[Value]]:
+    """It waits for the product at once. A kernel that is to overlap products with other work is written in `tiles`."""
+    octets, kind = len(top), _kind(dtype)
+    strides = _OCTET_UNITS << _NEXT_OCTET_SHIFT | _OCTET_UNITS * octets << _NEXT_ROWS_SHIFT
     asm = (
-        "{.reg .b32 a; .reg .b64 d; .reg .pred p0, p1; setp.ne.b32 p0, 0, 0; setp.eq.b32 p1, 0, 0;"
-        f"bfe.u32 a, ${outs}, 4, 14; cvt.u64.u32 d, a; or.b64 d, d, {8 << 16 | 8 * groups << 32};"
+        ".reg .b32 start; .reg .b64 descriptor; .reg .pred overwrite, accumulate;"
+        "setp.ne.b32 overwrite, 0, 0; setp.eq.b32 accumulate, 0, 0;"
+        f"bfe.u32 start, $address, {_UNIT_BITS}, {_ADDRESS_BITS};"
+        f"cvt.u64.u32 descriptor, start; or.b64 descriptor, descriptor, {strides};"
         "wgmma.fence.sync.aligned;"
     )
-    for step in range(groups // 2):
-        left = ", ".join(f"${outs + 1 + half * groups + 2 * step + i}" for i in (0, 1) for half in (0, 1))
+    for octet in range(0, octets, 2):  # The closing 1, 1, 0 negate neither operand, and transpose nothing.
         asm += (
-            f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{{accumulators}}}, {{{left}}}, d,"
-            f" p{int(step > 0)}, 1, 1, 0; add.u64 d, d, 16;"
+            f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} $out, {_left_operand(octet)}, descriptor,"
+            f" {'accumulate' if octet else 'overwrite'}, 1, 1, 0;"
+            f"add.u64 descriptor, descriptor, {2 * _OCTET_UNITS};"
         )
-    asm += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;}"
+    asm += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
 
-    def twin(m: Machine, address: Any, *pairs: Any) -> Any:
-        m.require_together(128)
-        thread = m.thread_index & 127
-        words = np.stack([m.shared.read(m.active, address + 4 * (128 * i + thread)) for i in range(n * groups // 32)])
-        words = words.reshape(len(words), -1, 128).transpose(1, 0, 2).reshape(-1, n // 8, groups, 8, 4)
-        matrix = _unpack(words.transpose(0, 1, 3, 2, 4), is_half).reshape(-1, n, 8 * groups)
-        lefts = (_rows(m, half, is_half).reshape(len(matrix), 32, -1) for half in (pairs[:groups], pairs[groups:]))
-        halves = [(left @ matrix.mT).astype(np.float32).view(np.int32).reshape(-1, n // 8, 4, 2) for left in lefts]
-        return [half[:, j, :, i].ravel() for j in range(n // 8) for half in halves for i in (0, 1)]
+    def twin(machine: Machine, address: np.ndarray, top: _Arrays, bottom: _Arrays) -> _Arrays:
+        machine.require_together(128)
+        each = n * octets // 32  # The threads read the right operand between them, so that races are noticed.
+        words = machine.shared.read(machine.active, address + 4 * each * (machine.thread_index & 127), each)
+        by_row = np.stack(words, 1).reshape(-1, n // 8, octets, 8, 4).swapaxes(2, 3)
+        matrix = _unpack(by_row, dtype).reshape(-1, n, 8 * octets)
+        lefts = (_rows(machine, half, dtype).reshape(len(matrix), 32, -1) for half in (top, bottom))
+        halves = [_bits(left @ matrix.mT).reshape(-1, n // 8, 4, 2) for left in lefts]
+        return [half[:, octet, :, i].ravel() for octet in range(n // 8) for half in halves for i in (0, 1)]
 
-    results = ptx(asm, right.address, *top, *bottom, outs=[jnp.int32] * outs, twin=twin)
-    return [[x for i, x in enumerate(results) if i & 2 == half] for half in (0, 2)]
+    results = ptx(asm, address=right.address, top=top, bottom=bottom, outs=[jnp.int32] * (n // 2), twin=twin)
+    # For each octet of the result come the top's two columns, and then the bottom's.
+    return [[x for first in range(half, len(results), 4) for x in results[first : first + 2]] for half in (0, 2)]
 
 
 def sum_rows(top: Sequence[Value], bottom: Sequence[Value]) -> list[Value]:
@@ -118,15 +165,11 @@ def sum_rows(top: Sequence[Value], bottom: Sequence[Value]) -> list[Value]:
     Columns are added sixteen at a time in ascending order, which fixes the result's bits.
     """
     top, bottom = ([*half, 0] if len(half) % 2 else half for half in (top, bottom))
-    groups = len(top)
-    asm = "{.reg .f32 s<4>; .reg .b32 one; mov.b32 one, 0x3F803F80;" + "".join(f"mov.b32 s{i}, 0;" for i in range(4))
-    for step in range(groups // 2):
-        left = ", ".join(f"${2 + half * groups + 2 * step + i}" for i in (0, 1) for half in (0, 1))
-        sums = "{s0, s1, s2, s3}"
-        asm += f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sums}, {{{left}}}, {{one, one}}, {sums};"
-    asm += "mov.b32 $0, s0; mov.b32 $1, s2;}"
+    asm = f".reg .f32 sum<4>; .reg .b32 ones; mov.b32 ones, {_BF16_ONES:#x}; {_CLEAR_SUMS}"
+    asm += "".join(_add_product("bf16", octet, ["ones", "ones"]) for octet in range(0, len(top), 2))
+    asm += "mov.b32 $out[0], sum0; mov.b32 $out[1], sum2;"
 
-    def twin(m: Machine, *pairs: Any) -> Any:
-        return [(_rows(m, half).sum(-1) + 0.0).repeat(4) for half in (pairs[:groups], pairs[groups:])]
+    def twin(machine: Machine, top: _Arrays, bottom: _Arrays) -> _Arrays:
+        return [(_rows(machine, half).sum(-1) + 0.0).repeat(4) for half in (top, bottom)]
 
-    return ptx(asm, *top, *bottom, outs=[jnp.float32] * 2, twin=twin)
+    return ptx(asm, top=top, bottom=bottom, outs=[jnp.float32] * 2, twin=twin)

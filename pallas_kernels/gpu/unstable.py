@@ -6,12 +6,14 @@ import functools
 import importlib
 import io
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 from jax._src import xla_bridge
 from jax._src.lib import xla_client
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.mosaic.gpu import fragmented_array
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
@@ -28,7 +30,7 @@ backends_have_started = xla_bridge.backends_are_initialized
 _target: contextvars.ContextVar[Any] = contextvars.ContextVar("target", default=None)
 
 
-def ref_type(writes: bool) -> Any:
+def ref_type(writes: bool) -> plgpu.RefType:
     """From JAX 0.12 a read-only use must be declared, or the kernel counts as writing its input."""
     options: dict[str, Any] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(**options)
@@ -115,3 +117,19 @@ def assembler_version() -> int:
         return int(importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext._get_ptxas_isa_version())
     except (ImportError, AttributeError, RuntimeError, ValueError):
         return 0
+
+
+@contextlib.contextmanager
+def interpreting_strictly() -> Iterator[Callable[[], bool]]:
+    """For one run of Pallas's GPU interpreter. Gives a function that says whether it has raced, which it only prints.
+
+    A copy beyond a ref is made an error. TMA would clip it, but a direct launch does not tell TMA where a ref ends.
+    """
+    with (
+        mock.patch.object(gpu_callbacks.AsyncCopyGmemToSmemTask, "out_of_bounds_source_fill", None),
+        mock.patch.object(gpu_callbacks.AsyncCopySmemToGmemTask, "clips_out_of_bounds_destination", False),
+    ):
+        try:
+            yield lambda: gpu_callbacks.get_races().races_found
+        finally:
+            gpu_callbacks.reset_gpu_interpret_mode_state()

@@ -1,1 +1,1 @@
-"""The dense, source and consumer indexer layers: FP4 scoring followed by exact selection."""
+"""The dense, source and consumer indexer layers: scoring followed by exact selection. Start reading at `layer`."""

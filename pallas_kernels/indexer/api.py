@@ -4,8 +4,10 @@ from collections.abc import Hashable
 
 import jax
 
-from pallas_kernels import checks, dispatch
-from pallas_kernels.indexer import op, sharding, tails, tiling
+from pallas_kernels import checks, dispatch, ranks
+from pallas_kernels.indexer import op, sharding, tails
+from pallas_kernels.indexer.layer import ConsumerLayer, Layer, SourceLayer
+from pallas_kernels.indexer.scratch import Scratch
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import Selection, Table
 
@@ -17,14 +19,14 @@ def best_candidates(
 
     `scores` and `lengths` are as for `top_k`. Returns int32 `[rows, num_candidates]`, ascending, then -1.
     """
-    return dispatch.call(op.BEST_CANDIDATES, **locals())
+    return dispatch.run(op.BEST_CANDIDATES, op.BestCandidates(scores, lengths, num_candidates), implementation)
 
 
 def select_dense(
     q: jax.Array,
     weights: jax.Array,
     cache: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array | None = None,
     *,
     k: int = 512,
@@ -35,7 +37,7 @@ def select_dense(
     memory_budget: int | None = None,
     axis_name: Hashable | None = None,
     implementation: Implementation = None,
-) -> Selection:
+) -> Selection[jax.Array]:
     """A dense layer: each row's best `k` visible keys (at most 4096) by `fp4_scores`, whose arguments it takes.
 
     No argument below changes a result.
@@ -45,14 +47,15 @@ def select_dense(
         axis_name: An axis of the surrounding `shard_map` whose devices all have these same arguments. Each selects
             for a run of the rows, and all return the whole result.
     """
-    return dispatch.across_ranks(sharding.select, op.SELECT_DENSE, **locals())
+    call = Layer(q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, k, memory_budget)
+    return sharding.select(dispatch.Frontend(implementation), op.SELECT_DENSE, call, ranks.along(axis_name))
 
 
 def select_and_publish(
     q: jax.Array,
     weights: jax.Array,
     cache: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array | None = None,
     *,
     k: int = 512,
@@ -64,16 +67,30 @@ def select_and_publish(
     memory_budget: int | None = None,
     axis_name: Hashable | None = None,
     implementation: Implementation = None,
-) -> tuple[Selection, jax.Array]:
+) -> tuple[Selection[jax.Array], jax.Array]:
     """A source layer: the results of `select_dense` and of `best_candidates`, from one pass over the keys."""
-    return dispatch.across_ranks(sharding.select, op.SELECT_AND_PUBLISH, **locals())
+    call = SourceLayer(
+        q,
+        weights,
+        cache,
+        table,
+        lengths,
+        positions,
+        layer,
+        rows_per_request,
+        row_starts,
+        k,
+        memory_budget,
+        num_candidates,
+    )
+    return sharding.select(dispatch.Frontend(implementation), op.SELECT_AND_PUBLISH, call, ranks.along(axis_name))
 
 
 def select_from_candidates(
     q: jax.Array,
     weights: jax.Array,
     cache: jax.Array,
-    table: Table,
+    table: Table[jax.Array],
     lengths: jax.Array | None = None,
     candidates: jax.Array | None = None,
     *,
@@ -86,14 +103,29 @@ def select_from_candidates(
     memory_budget: int | None = None,
     axis_name: Hashable | None = None,
     implementation: Implementation = None,
-) -> Selection:
+) -> Selection[jax.Array]:
     """A consumer layer: each row's best `k` among the visible keys of its candidate blocks.
 
     Args:
         candidates: Required: `[rows, B]` block ids in any order. Any id of no visible block is padding.
         is_sorted: Promises distinct ascending ids with the padding last, as `select_and_publish` gives; saves a kernel.
     """
-    return dispatch.across_ranks(sharding.select, op.SELECT_FROM_CANDIDATES, **locals())
+    call = ConsumerLayer(
+        q,
+        weights,
+        cache,
+        table,
+        lengths,
+        positions,
+        layer,
+        rows_per_request,
+        row_starts,
+        k,
+        memory_budget,
+        candidates,
+        is_sorted,
+    )
+    return sharding.select(dispatch.Frontend(implementation), op.SELECT_FROM_CANDIDATES, call, ranks.along(axis_name))
 
 
 def keep_tails(
@@ -104,14 +136,14 @@ def keep_tails(
     rows: int,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Each request's last rows of a publication, for later layers that run only on those.
+    """Keeps the candidate lists of each request's last few tokens, for later layers that process only those tokens.
 
     Args:
         row_starts: `[requests + 1]`; where each request's rows begin in `candidates`, and where the last ends.
         tail_starts: Likewise in the result. Both ascend.
         rows: Of the result. A row that is in no tail, or lies before its request's first, gets -1.
     """
-    return dispatch.call(tails.KEEP_TAILS, **locals())
+    return dispatch.run(tails.KEEP_TAILS, tails.KeepTails(candidates, row_starts, tail_starts, rows), implementation)
 
 
 def scratch_bytes(rows: int, capacity: int, *, candidates: int | None = None, memory_budget: int | None = None) -> int:
@@ -125,6 +157,6 @@ def scratch_bytes(rows: int, capacity: int, *, candidates: int | None = None, me
     checks.integer("capacity", capacity, 1, checks.MAX_WIDTH)
     if candidates is not None:
         checks.integer("candidates", candidates, 1, checks.MAX_WIDTH // 8)
-    scratch = tiling.Scratch(capacity, candidates)
+    scratch = Scratch(capacity, candidates)
     scratch.check(memory_budget)
     return scratch.reserved(rows, memory_budget)

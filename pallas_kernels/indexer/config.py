@@ -7,9 +7,10 @@ them. That costs little, because the lengths on the device decide how much of a 
 import dataclasses
 
 from pallas_kernels.checks import MAX_K, MAX_WIDTH
-from pallas_kernels.fp4.context import BLOCK
-from pallas_kernels.gpu.kernel import Launcher, Size
-from pallas_kernels.indexer.tiling import Scratch
+from pallas_kernels.gpu.buffer import Size
+from pallas_kernels.gpu.launcher import Launcher
+from pallas_kernels.indexer.scratch import Scratch
+from pallas_kernels.scoring.context import BLOCK
 from pallas_kernels.topk import config
 from pallas_kernels.topk.config import Config
 
@@ -37,12 +38,12 @@ def _for_any_k(chosen: Config, k: int) -> Choice:
 
 def for_decode(launcher: Launcher, rows: int, scratch: Scratch, k: int) -> Choice:
     def tuned_for(width: int, k: int = _USUAL_K) -> Config:
-        return config.choose(launcher.device, rows, width, k, given_group=BLOCK)
+        return config.choose(launcher.device, rows, width, k, given_segment=BLOCK)
 
     if not launcher.passes_sizes:
         return tuned_for(scratch.width, k), k
     chosen = tuned_for(width_class(launcher, scratch))
-    if chosen.longest == _WIDE and not chosen.group:
+    if chosen.longest == _WIDE and not chosen.segment:
         chosen = tuned_for(next(x for x in _WIDTHS_FOR_FEW_ROWS if x >= scratch.width))
     elif chosen.longest == _WIDE:
         chosen = dataclasses.replace(chosen, longest=MAX_WIDTH)
@@ -51,5 +52,5 @@ def for_decode(launcher: Launcher, rows: int, scratch: Scratch, k: int) -> Choic
 
 def for_many_rows(launcher: Launcher, k: int) -> Choice:
     """For every width and row count, when the rows alone fill the GPU. A fixed `k` saves 6% of a layer."""
-    chosen = Config(128, 4, 1, MAX_WIDTH, k, BLOCK)
+    chosen = Config(threads=128, octets=4, cluster=1, longest=MAX_WIDTH, most_k=k, segment=BLOCK)
     return (chosen, k) if k in (_USUAL_K, _USUAL_ROOM) or not launcher.passes_sizes else _for_any_k(chosen, k)

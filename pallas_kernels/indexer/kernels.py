@@ -1,95 +1,98 @@
-"""The kernels that follow the scorer in a layer: choosing positions and publishing blocks."""
+"""The kernels that follow the scorer in a layer: choosing positions, and publishing blocks.
+
+A CTA or a cluster takes each row, and a source layer has a second one beside it for the row's blocks. Both call
+`topk.select`, which has the shared memory and the limits. The scorer has left the rows' ordinals in L2, and the best of
+each block with them, which serve as the maxima of segments.
+"""
 
 import dataclasses
-from typing import Any
 
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import tables
-from pallas_kernels.fp4.context import BLOCK, Context
-from pallas_kernels.fp4.window import Window
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.kernel import Block
+from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.records import Selection
+from pallas_kernels.scoring.context import BLOCK, Context
+from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.topk import maxima, select
 from pallas_kernels.topk.config import Config
-from pallas_kernels.topk.kernels import Windows
-from pallas_kernels.topk.keys import Row
-
-
-def _publish(block: Block, config: Config, row: Value, length: Value, best: Global, count: int, out: Global) -> None:
-    """The newest block always has a place and is the last in order, so the others compete for the rest."""
-    newest = lanes.divide_up(length, BLOCK) - 1
-
-    def finish(picks: select.Picks) -> None:
-        select.write(picks, row, [out], lambda blocks, _: [blocks], last=newest)
-
-    config = dataclasses.replace(config, most_k=count - 1, usual_k=0)
-    select.select(block, config, count - 1, Row.window(best, row, 0, lanes.greatest(newest, 0)), None, finish)
+from pallas_kernels.topk.kernels import Rows
+from pallas_kernels.topk.ordinals import Row
+from pallas_kernels.topk.output import Destination
 
 
 def select_positions(
-    block: Block, *, context: Context, window: Window | None, out: Selection, published: Global | None, **rest: Any
-) -> None:
-    """A cluster per row selects positions; a source layer has a second one beside it, for the row's blocks."""
-    row = block.index if published is None else block.index >> 1
-    if window is None:
-        _select_row(block, row, context, out, published, **rest)
-        return
-    window = window.opened()
-    context, (out, published) = context.within(window), jax.tree.map(window.of_output, (out, published))
-    rows = lanes.largest([x.shape[0] for x in jax.tree.leaves((out, published))])
-    pl.when(row < rows)(lambda: _select_row(block, row, context, out, published, **rest))
-
-
-def _select_row(
-    block: Block,
-    row: Value,
-    context: Context,
-    out: Selection,
-    published: Global | None,
+    cta: Cta,
     *,
+    context: Context,
+    within: Slab | None,
     scores: Global,
     block_maxima: Global | None,
+    out: Selection[Global | None],
+    published: Global | None,
     k: Value,
     num_candidates: int,
     config: Config,
 ) -> None:
-    select.prepare(block, config)
-    # The scorer admits this kernel only after its own wait, so everything but its output is ready.
-    length = context.length(row)
-    line = tables.Line.of(context.table, row, row < context.rows)
-    lanes.await_previous_kernel()
+    row = cta.index if published is None else cta.index >> 1
+    has_output: Value = True
+    if within:
+        slab = within.opened()
+        context, (out, published) = context.within(slab), jax.tree.map(slab.of_output, (out, published))
+        has_output = row < lanes.largest([x.shape[0] for x in jax.tree.leaves((out, published))])
 
-    def words(columns: list[Value], exist: list[Value]) -> list[list[Value] | None]:
-        positions = columns
-        if context.candidates is not None:
-            blocks = [context.block_of(row, column, where) for column, where in zip(columns, exist, strict=True)]
-            positions = [b * BLOCK + (column & (BLOCK - 1)) for b, column in zip(blocks, columns, strict=True)]
-        return [positions, out.slots and line.slots(positions, exist)]
+    @pl.when(has_output)
+    def _() -> None:
+        select.prepare(cta, config)
+        # The scorer admits this kernel only after its own wait, so everything but its output is ready.
+        length = context.length(row)
+        line = tables.Line.of(context.table, row, row < context.rows)
+        lanes.await_previous_kernel()
 
-    def choose() -> None:
-        keys = Row.window(scores, row, 0, context.columns(length))
-        groups = maxima.row(block_maxima, row, keys, BLOCK) if block_maxima and config.group else None
-        outputs = [out.positions, out.slots]
-        select.select(block, config, k, keys, groups, lambda picks: select.write(picks, row, outputs, words))
+        def words(columns: list[Value], exist: list[Value]) -> list[list[Value] | None]:
+            positions = _positions(context, row, columns, exist)
+            return [positions, line.slots(positions, exist) if out.slots else None]
 
-    if published is None or block_maxima is None:
-        choose()
-    else:
-        publish_config = dataclasses.replace(config, longest=config.longest // BLOCK, group=0)
-        publish = lambda: _publish(block, publish_config, row, length, block_maxima, num_candidates, published)  # noqa: E731
-        lax.cond(block.index & 1 == 1, publish, choose)
+        def choose() -> None:
+            ordinals = Row.of(scores, row, 0, context.columns(length))
+            segments = maxima.row(block_maxima, row, ordinals, BLOCK) if block_maxima and config.segment else None
+            select.select(cta, config, k, ordinals, segments, Destination(row, [out.positions, out.slots], words))
+
+        if published is None or block_maxima is None:
+            choose()
+        else:
+            for_blocks = dataclasses.replace(config, longest=config.longest // BLOCK, segment=0)
+            lax.cond(
+                cta.index & 1 == 1,
+                lambda: _publish(cta, for_blocks, row, length, block_maxima, num_candidates, published),
+                choose,
+            )
 
 
 def publish_blocks(
-    block: Block, *, windows: Windows, block_maxima: Global, out: Global, num_candidates: int, config: Config
+    cta: Cta, *, rows: Rows[Global], block_maxima: Global, out: Global, num_candidates: int, config: Config
 ) -> None:
-    select.prepare(block, config)
-    length = windows.span(block.index)[1]  # The kernel of maxima has waited for it.
+    select.prepare(cta, config)
+    _, length = rows.bounds(cta.index)  # The kernel of maxima has waited for it.
     lanes.await_previous_kernel()
-    _publish(block, config, block.index, length, block_maxima, num_candidates, out)
+    _publish(cta, config, cta.index, length, block_maxima, num_candidates, out)
+
+
+def _positions(context: Context, row: Value, columns: list[Value], exist: list[Value]) -> list[Value]:
+    if context.candidates is None:
+        return columns
+    blocks = [context.block_of(row, column, where) for column, where in zip(columns, exist, strict=True)]
+    return [block * BLOCK + (column & (BLOCK - 1)) for block, column in zip(blocks, columns, strict=True)]
+
+
+def _publish(cta: Cta, config: Config, row: Value, length: Value, best: Global, count: int, out: Global) -> None:
+    """The newest block always has a place and is the last in order, so the others compete for the rest."""
+    newest = lanes.divide_up(length, BLOCK) - 1
+    config = dataclasses.replace(config, most_k=count - 1, usual_k=0)
+    others = Row.of(best, row, 0, lanes.greatest(newest, 0))
+    select.select(cta, config, count - 1, others, None, Destination(row, [out], last=newest))

@@ -1,108 +1,118 @@
-"""The launches of an indexer layer: sorting a consumer's lists, scoring and selection, for each tile of rows."""
+"""The launches of an indexer layer. For each slab of rows they are:
+
+sort_candidates     for a consumer whose lists are not promised to be sorted
+a scorer            writes each row's ordinals, and the best of each block, to the scratch
+select_positions    writes the selection, and for a source layer the candidates
+"""
 
 import dataclasses
-from typing import Any
 
 from pallas_kernels import scalars, tables
-from pallas_kernels.fp4.context import BLOCK
-from pallas_kernels.fp4.inputs import Inputs
-from pallas_kernels.fp4.window import Window
-from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
-from pallas_kernels.indexer import config, kernels, sort, tiling
+from pallas_kernels.gpu.buffer import Buffer, Size
+from pallas_kernels.gpu.launcher import Launcher, bind
+from pallas_kernels.indexer import config, kernels, sort
+from pallas_kernels.indexer.scratch import DEFAULT_BUDGET, PREFILL_BUDGET, Scratch
+from pallas_kernels.op import arguments
 from pallas_kernels.records import Selection
+from pallas_kernels.scoring.context import BLOCK
+from pallas_kernels.scoring.format import KeyFormat
+from pallas_kernels.scoring.op import Scorer, Scoring
+from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.topk import maxima, select
 from pallas_kernels.topk.op import output_rows
 
 
-@dataclasses.dataclass(frozen=True)
-class Layer:
-    """With a `world` of several ranks, the results hold only the rows of this `rank`."""
+@arguments
+class Layer[A](Scoring[A]):
+    """A dense layer. With a `world` of several ranks, the results hold only the rows of this `rank`."""
 
-    inputs: Inputs
     k: int
     memory_budget: int | None
-    rank: Any = 0
+    _: dataclasses.KW_ONLY
+    rank: int | A = 0
     world: int = 1
-    candidates: Buffer | None = None
-    is_sorted: bool = True
-    num_candidates: int = 0
 
-    @classmethod
-    def of(cls, **arguments: Any) -> "Layer":
-        own = {field.name: arguments.pop(field.name) for field in dataclasses.fields(cls) if field.name in arguments}
-        return cls(Inputs(**arguments), **own)
 
-    @property
-    def rows(self) -> int:
-        return -(-self.inputs.rows // self.world)
+@arguments
+class SourceLayer[A](Layer[A]):
+    num_candidates: int
 
-    @property
-    def scratch(self) -> tiling.Scratch:
-        listed = None if self.candidates is None else self.candidates.shape[1]
-        return tiling.Scratch(tables.capacity(self.inputs.table), listed)
 
-    def launch(self, launcher: Launcher, out: Selection, published: Buffer | None = None) -> None:
-        outputs = [x for x in (out.positions, out.slots, published) if x]
-        self.inputs.check_layout()
-        if not (out_rows := output_rows(*outputs)):
-            return
-        scratch, jobs = self.scratch, 1 if published is None else 2
-        is_coarse = self.inputs.is_coarse(launcher)
-        budget = self.memory_budget or (
-            tiling.PREFILL_BUDGET if is_coarse and launcher.passes_sizes else tiling.DEFAULT_BUDGET
+@arguments
+class ConsumerLayer[A](Layer[A]):
+    candidates: A | None
+    is_sorted: bool
+
+
+def rank_rows(call: Layer[Buffer]) -> int:
+    return -(-call.q.shape[0] // call.world)
+
+
+def scratch_of(call: Layer[Buffer]) -> Scratch:
+    candidates = call.candidates if isinstance(call, ConsumerLayer) else None
+    return Scratch(tables.capacity(call.table), candidates and candidates.shape[1])
+
+
+def launch(
+    launcher: Launcher,
+    call: Layer[Buffer],
+    key_format: KeyFormat,
+    out: Selection[Buffer | None],
+    published: Buffer | None = None,
+) -> None:
+    scorer, outputs = Scorer(launcher, call, key_format), [x for x in (out.positions, out.slots, published) if x]
+    if not (out_rows := output_rows(outputs)):
+        return
+    candidates, is_sorted = (call.candidates, call.is_sorted) if isinstance(call, ConsumerLayer) else (None, True)
+    num_candidates, teams_per_row = (call.num_candidates, 2) if isinstance(call, SourceLayer) else (0, 1)
+
+    # Decode takes all rows at once, with a selection tuned to them. All else goes in slabs, with one for any shape.
+    scratch, all_rows = scratch_of(call), rank_rows(call)
+    budget = call.memory_budget or (PREFILL_BUDGET if scorer.is_coarse and launcher.passes_sizes else DEFAULT_BUDGET)
+    in_slabs = (scorer.is_coarse or call.world > 1 or all_rows > scratch.fitting(budget)) and all_rows > 0
+    if in_slabs:
+        rows = selected_rows = scratch.slab_rows(all_rows, budget)
+        chosen, k = config.for_many_rows(launcher, call.k)
+    else:
+        rows, selected_rows = all_rows, out_rows  # Surplus rows of the outputs get their padding.
+        chosen, k = config.for_decode(launcher, rows * teams_per_row, scratch, call.k)
+
+    if call.memory_budget:
+        launcher.reserve(scratch.reserved(all_rows, call.memory_budget))
+    scores = launcher.empty((rows, scratch.width), "int16")
+    best = maxima.allocate(launcher, rows, scratch.width, BLOCK, scores.dtype) if chosen.segment or published else None
+    lists = None if is_sorted or not rows else launcher.empty((rows, scratch.listed or 0), "int32")
+    reused = [x for x in (scores, best, lists) if x]
+
+    def run(slab: Slab | None) -> None:
+        context = scorer.context(candidates, is_sorted=True)
+        if lists:
+            sorting = bind(sort.sort_candidates, context=context, within=slab, out=lists)
+            launcher.per_thread(sorting, sort.resources(scratch.capacity), grid=rows, updates=[lists])
+            context = dataclasses.replace(context, candidates=lists, lists_are_scratch=True)
+        scorer.launch(context, scores, best, slab=slab, width=config.width_class(launcher, scratch))
+        selecting = bind(
+            kernels.select_positions,
+            context=context,
+            within=slab,
+            scores=scores,
+            block_maxima=best,
+            out=out,
+            published=published,
+            k=k,
+            num_candidates=num_candidates,
+            config=chosen,
         )
-        tiled = is_coarse or self.world > 1 or self.rows > scratch.fitting(budget)
-        if tiled and self.rows:
-            rows = grid = scratch.tile(self.rows, budget)
-            chosen, k = config.for_many_rows(launcher, self.k)
-        else:
-            rows, grid = self.rows, out_rows
-            chosen, k = config.for_decode(launcher, rows * jobs, scratch, self.k)
-        if self.memory_budget:
-            launcher.reserve(scratch.reserved(self.rows, self.memory_budget))
-        scores = launcher.empty((rows, scratch.width), "int16")
-        best = (
-            maxima.allocate(launcher, rows, scratch.width, BLOCK, scores.dtype) if chosen.group or published else None
+        launcher.per_thread(
+            selecting,
+            select.resources(chosen, num_candidates),
+            grid=selected_rows * teams_per_row,
+            # Unless this seems to change the scratch, XLA may copy that for the next slab to write.
+            updates=outputs + (reused if slab else []),
         )
-        lists = None if self.is_sorted or not rows else launcher.empty((rows, scratch.listed or 0), "int32")
-        reused = [x for x in (scores, best, lists) if x]
 
-        def run(window: Window | None) -> None:
-            context = self.inputs.context(self.candidates, is_sorted=True)
-            if lists:
-                launcher.launch(
-                    sort.sort_candidates,
-                    dict(context=context, window=window, out=lists),
-                    updates=[lists],
-                    grid=rows,
-                    threads=sort.THREADS,
-                    shared=sort.shared_words(scratch.capacity),
-                )
-                context = dataclasses.replace(context, candidates=lists, lists_are_scratch=True)
-            self.inputs.score(
-                launcher, context, scores, best, window=window, width=config.width_class(launcher, scratch)
-            )
-            launcher.launch(
-                kernels.select_positions,
-                dict(
-                    context=context,
-                    window=window,
-                    scores=scores,
-                    block_maxima=best,
-                    out=out,
-                    k=k,
-                    config=chosen,
-                    published=published,
-                    num_candidates=self.num_candidates,
-                ),
-                # Unless this seems to change the scratch, XLA may copy that for the next tile to write.
-                updates=outputs + (reused if window else []),
-                grid=grid * jobs,
-                **select.resources(chosen, self.num_candidates),
-            )
-
-        if tiled and rows:
-            place = Size(rows), scalars.operand(self.rank), Size(self.rows)
-            launcher.for_each(out_rows, rows, outputs + reused, lambda first: run(Window(first, *place)))
-        else:
-            run(None)
+    if in_slabs:
+        size, rank, each = Size(rows), scalars.operand(call.rank), Size(all_rows)
+        launcher.for_each(out_rows, rows, outputs + reused, lambda first: run(Slab(first, size, rank, each)))
+    else:
+        run(None)

@@ -1,1 +1,1 @@
-"""Kimi Delta Attention: speculative verify, commit and decode."""
+"""Kimi Delta Attention: its gates, and its public functions. The kernels are in `delta`."""

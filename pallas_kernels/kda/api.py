@@ -3,6 +3,7 @@
 import jax
 
 from pallas_kernels import dispatch
+from pallas_kernels.delta.op import Commit
 from pallas_kernels.kda import op
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import KdaScratch, KdaState, KdaWeights
@@ -12,10 +13,10 @@ def kda_verify(
     qkv: jax.Array,
     gate: jax.Array,
     beta: jax.Array,
-    weights: KdaWeights,
-    state: KdaState,
+    weights: KdaWeights[jax.Array],
+    state: KdaState[jax.Array],
     slots: jax.Array,
-    scratch: KdaScratch,
+    scratch: KdaScratch[jax.Array],
     *,
     lower_bound: float | None,
     scratch_rows: jax.Array | None = None,
@@ -26,7 +27,7 @@ def kda_verify(
     round_conv: bool = True,
     layer: int | jax.Array | None = None,
     implementation: Implementation = None,
-) -> tuple[jax.Array, KdaScratch]:
+) -> tuple[jax.Array, KdaScratch[jax.Array]]:
     """Takes `T` speculative tokens of `N` requests through a KDA layer, leaving the committed state as it is.
 
     Args:
@@ -42,20 +43,24 @@ def kda_verify(
         ring_rows: `[at least N]`; each request's row of a ring. By default its slot. Rows that do not exist are
             not written, and live requests must not share one.
         norm_gate: bfloat16 `[N, T, H, 128]`. With `weights.norm`, the output passes through the gated RMSNorm.
-        chunked: With a ring, use the tensor cores. The output may differ from the sequential form's in its last bit;
-            the ring, and so the committed state, does not.
+        chunked: With a ring, compute all tokens' outputs by one matrix product instead of updating the state token
+            by token. An output's last bit may differ; the ring, and so the committed state, does not.
         round_conv: Round to bfloat16 after SiLU. Without that, committing from a ring only approximates a snapshot.
         layer: The index into the leading layer axis of `state`, `scratch` or both. Outside it, all is padding.
 
     Returns:
         bfloat16 `[N, T, H, 128]`, and the scratch, updated in place if it was donated.
     """
-    return dispatch.call(op.KDA_VERIFY, **locals())
+    call = op.KdaVerify(
+        qkv, gate, beta, weights, state, slots, norm_gate, norm_eps, round_conv, layer,
+        scratch, scratch_rows, ring_rows, chunked, lower_bound,
+    )  # fmt: skip
+    return dispatch.run(op.KDA_VERIFY, call, implementation)
 
 
 def kda_commit(
-    state: KdaState,
-    scratch: KdaScratch,
+    state: KdaState[jax.Array],
+    scratch: KdaScratch[jax.Array],
     slots: jax.Array,
     accepted: jax.Array,
     *,
@@ -64,7 +69,7 @@ def kda_commit(
     track_slots: jax.Array | None = None,
     track_steps: jax.Array | None = None,
     implementation: Implementation = None,
-) -> KdaState:
+) -> KdaState[jax.Array]:
     """Advances each request's state by its accepted tokens, in all layers; in place if the state was donated.
 
     `slots`, `scratch_rows` and `ring_rows` are those given to `kda_verify`. A request is skipped if one of them, or its
@@ -76,15 +81,16 @@ def kda_commit(
         track_slots: `[N]`; a second slot, for a prefix cache. One outside the pool is skipped.
         track_steps: `[N]`; that slot gets the state after this token, counted from 0. One not accepted is skipped.
     """
-    return dispatch.call(op.KDA_COMMIT, **locals())
+    call = Commit(state, scratch, slots, accepted, scratch_rows, ring_rows, track_slots, track_steps)
+    return dispatch.run(op.KDA_COMMIT, call, implementation)
 
 
 def kda_decode(
     qkv: jax.Array,
     gate: jax.Array,
     beta: jax.Array,
-    weights: KdaWeights,
-    state: KdaState,
+    weights: KdaWeights[jax.Array],
+    state: KdaState[jax.Array],
     slots: jax.Array,
     *,
     lower_bound: float | None,
@@ -93,9 +99,10 @@ def kda_decode(
     round_conv: bool = True,
     layer: int | jax.Array | None = None,
     implementation: Implementation = None,
-) -> tuple[jax.Array, KdaState]:
+) -> tuple[jax.Array, KdaState[jax.Array]]:
     """`kda_verify` and `kda_commit` of one token, with no `T` axis and no scratch. Live slots must be distinct.
 
     Returns bfloat16 `[N, H, 128]`, and the state, updated in place if it was donated.
     """
-    return dispatch.call(op.KDA_DECODE, **locals())
+    call = op.KdaDecode(qkv, gate, beta, weights, state, slots, norm_gate, norm_eps, round_conv, layer, lower_bound)
+    return dispatch.run(op.KDA_DECODE, call, implementation)

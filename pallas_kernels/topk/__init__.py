@@ -1,1 +1,1 @@
-"""Exact top-k of each row."""
+"""Exact top-k of each row. The indexers select with the same code; start reading at `select`."""

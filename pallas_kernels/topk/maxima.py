@@ -1,73 +1,82 @@
-"""Reduces rows to the best key of each group. Bound by memory: it reads each score once."""
+"""Reduces rows to the best ordinal of each segment. Bound by memory: it reads each score once.
+
+A lane reduces an octet, and the lanes of a segment then meet by shuffles.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.buffer import Buffer, bucket
 from pallas_kernels.gpu.devices import Device
-from pallas_kernels.gpu.kernel import Block, Buffer, Launcher, bucket
+from pallas_kernels.gpu.kernel import Cta
+from pallas_kernels.gpu.launcher import Launcher
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.topk.keys import ABSENT, Octet, Row, key_dtype
+from pallas_kernels.topk.ordinals import ABSENT, Octet, Row, ordinal_dtype
 from pallas_kernels.topk.team import Loader
 
 THREADS = 256
 _OCTETS = 4
+"""That a thread has in flight."""
+_CTAS_PER_MULTIPROCESSOR = 16
+"""Several waves, so that uneven rows even out."""
+
+type _Visit = Callable[[Value, Value, Value], None]
+"""`visit(segment, its best ordinal, whether this lane is to act)`."""
 
 
-def allocate(launcher: Launcher, rows: int, longest: int, group: int, scores_dtype: np.dtype) -> Buffer:
-    return launcher.empty((rows, -(-longest // (8 * group)) * 8), key_dtype(scores_dtype))
+def allocate(launcher: Launcher, rows: int, longest: int, segment: int, scores_dtype: np.dtype) -> Buffer:
+    return launcher.empty((rows, -(-longest // (8 * segment)) * 8), ordinal_dtype(scores_dtype))
 
 
 def parts(device: Device, rows: int, longest: int) -> int:
-    """Blocks for each row: several waves in all, so that uneven rows even out."""
-    wanted = bucket(16 * device.multiprocessors) // bucket(rows)
+    """CTAs for each row."""
+    wanted = bucket(_CTAS_PER_MULTIPROCESSOR * device.multiprocessors) // bucket(rows)
     return max(min(wanted, bucket(longest) // (THREADS * _OCTETS * 8)), 1)
 
 
-def _for_each_group(
-    scores: Row, group: int, start: Value, stop: Value, step: Value, visit: Callable[[Value, Value, Value], None]
-) -> None:
-    """Calls `visit(group, its best key, whether this lane is to act)` for a warp's runs of octets."""
-    span, lane = group // 8, lanes.thread_index() & 31
+def _for_each_segment(scores: Row, segment: int, start: Value, stop: Value, step: Value, visit: _Visit) -> None:
+    """Over a warp's runs of octets."""
+    together, lane = segment // 8, lanes.thread_index() & 31
 
     @lanes.for_each(start, stop, step)
     def _(first: Value) -> None:
         octets = [first + lane + 32 * i for i in range(_OCTETS)]
         for octet, best in zip(octets, scores.best(octets), strict=True):
-            for distance in range(span.bit_length() - 1):
-                best = lanes.greatest(best, lanes.shuffle_xor(best, 1 << distance))
-            visit(lanes.divide(octet, span), best, (lane & (span - 1) == 0) & (octet < stop))
+            for bit in range(together.bit_length() - 1):
+                best = lanes.greatest(best, lanes.shuffle_xor(best, 1 << bit))
+            visit(lanes.divide(octet, together), best, (lane & (together - 1) == 0) & (octet < stop))
 
 
-def reduce(block: Block, scores: Row, maxima: Global, group: int, part: Value, parts: int) -> None:
-    """Writes this block's share of one row's maxima."""
-    size, start = maxima.dtype.itemsize, (part * THREADS + (block.thread & -32)) * _OCTETS
+def reduce(cta: Cta, scores: Row, maxima: Global, segment: int, part: Value, parts: int) -> None:
+    """Writes this CTA's part of one row's maxima. A 16-bit one is the high half of its ordinal."""
+    size, start = maxima.dtype.itemsize, (part * THREADS + (cta.thread & -32)) * _OCTETS
 
     def write(index: Value, best: Value, where: Value) -> None:
         maxima.at(index).store(size, [best >> 32 - 8 * size], where=where)
 
-    _for_each_group(scores, group, start, lanes.divide_up(scores.end, 8), parts * THREADS * _OCTETS, write)
+    _for_each_segment(scores, segment, start, lanes.divide_up(scores.end, 8), parts * THREADS * _OCTETS, write)
 
 
-def reduce_locally(block: Block, threads: int, scores: Row, group: int, first: Value, count: Value) -> Loader:
-    """Reduces `count` octets of groups from `first` on into the block's shared memory, and returns their loader."""
-    memory = block.shared.maxima
+def reduce_locally(cta: Cta, threads: int, scores: Row, segment: int, first: Value, count: Value) -> Loader:
+    """Reduces `count` octets of segments from `first` on into the CTA's shared memory, and returns their loader."""
+    memory = cta.shared.maxima
 
     def write(index: Value, best: Value, where: Value) -> None:
         memory.store(index - 8 * first, best, where=where)
 
-    start = first * group + (block.thread & -32) * _OCTETS
-    _for_each_group(scores, group, start, (first + count) * group, threads * _OCTETS, write)
-    lanes.sync_block()
+    start = first * segment + (cta.thread & -32) * _OCTETS
+    _for_each_segment(scores, segment, start, (first + count) * segment, threads * _OCTETS, write)
+    lanes.sync_cta()  # The maxima are complete.
 
     def load(octet: Value, wanted: Value) -> Octet:
         index = lanes.pick(wanted, 8 * octet, 0)
-        return [lanes.pick(wanted, key, ABSENT) for i in (0, 4) for key in memory.load(index + i, 4)]
+        return [lanes.pick(wanted, x, ABSENT) for i in (0, 4) for x in memory.load(index + i, 4)]
 
     return lambda octets, wanted: list(map(load, octets, wanted))
 
 
-def row(maxima: Global, index: Value, scores: Row, group: int) -> Row:
-    return Row.window(maxima, index, 0, lanes.divide_up(scores.end, group))
+def row(maxima: Global, index: Value, scores: Row, segment: int) -> Row:
+    return Row.of(maxima, index, 0, lanes.divide_up(scores.end, segment))

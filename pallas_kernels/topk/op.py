@@ -1,105 +1,121 @@
-"""`top_k`: its checks and its launches."""
+"""`top_k`: its arguments, its checks and its launches."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import cast
 
 from pallas_kernels import axes, checks, reference, tables
-from pallas_kernels.gpu.kernel import Buffer, Launcher, Size
-from pallas_kernels.op import Empty, Op
+from pallas_kernels.gpu.buffer import Buffer, Size
+from pallas_kernels.gpu.launcher import Launcher, Resources, bind
+from pallas_kernels.op import Empty, Op, arguments
 from pallas_kernels.records import Selection, Table
-from pallas_kernels.topk import config, kernels, maxima, select, tiling
+from pallas_kernels.topk import coarse, config, kernels, maxima, select
 
-SCORE_DTYPES = ("float32", "bfloat16", "float16")
+_MOST_SKEW = 7
+"""How many scores may lie between a 16-byte boundary and the start of a row."""
+
+type Picks[A] = A | Selection[A]
+type Result[A] = Picks[A] | tuple[A, Picks[A]]
 
 
-def check_scores(scores: Any) -> int:
+@arguments
+class TopK[A]:
+    scores: A
+    k: int
+    lengths: A | None
+    starts: A | None
+    return_values: bool
+    offsets: A | None
+    table: Table[A] | None
+
+
+def check_scores(scores: object) -> int:
     """Returns the number of rows."""
-    rows, width = checks.array("scores", scores, SCORE_DTYPES, "rows", "width").shape
+    rows, width = checks.array("scores", scores, checks.WIDEST_FIRST, "rows", "width").shape
     checks.width("scores", width)
     return rows
 
 
-def check_selection(out: Any, rows: int, k: int, name: str = "out") -> None:
+def check_selection(out: object, rows: int, k: int) -> None:
     if out is None:
         return
     if not isinstance(out, Selection) or (out.positions is None and out.slots is None):
-        raise TypeError(f"{name} must be a Selection that holds positions, slots or both")
-    checks.output(f"{name}.positions", out.positions, "int32", rows, k)
-    checks.output(f"{name}.slots", out.slots, "int32", rows, k)
+        raise TypeError("out must be a Selection that holds positions, slots or both")
+    checks.output("out.positions", out.positions, "int32", rows, k)
+    checks.output("out.slots", out.slots, "int32", rows, k)
 
 
-def new_selection(empty: Empty, rows: int, k: int) -> Selection:
+def new_selection(empty: Empty, rows: int, k: int) -> Selection[Buffer]:
     return Selection(empty((rows, k), "int32"), empty((rows, k), "int32"))
 
 
-def output_rows(*outputs: Buffer | None) -> int:
+def output_rows(outputs: Iterable[Buffer | None]) -> int:
     return max(x.shape[0] for x in outputs if x is not None)
 
 
-def launch_maxima(launcher: Launcher, windows: kernels.Windows, shape: tuple[int, int], **options: Any) -> Buffer:
-    """`shape` is from `tiling.shape`, and `options` are those of `kernels.group_maxima`."""
-    rows = windows.scores.shape[0]
-    out = maxima.allocate(launcher, rows, shape[1], options["group"], windows.scores.dtype)
-    parts = maxima.parts(launcher.device, *shape)
-    operands = dict(windows=windows, out=out, parts=parts, **options)
-    grid = launcher.blocks(rows) * parts
-    launcher.launch(kernels.group_maxima, operands, writes=[out], grid=grid, threads=maxima.THREADS)
+def launch_maxima(
+    launcher: Launcher, rows: kernels.Rows[Buffer], shape: coarse.Shape, *, segment: int, direct: int, skewed: bool
+) -> Buffer:
+    """Returns the maxima. The keywords are those of `kernels.segment_maxima`."""
+    count = rows.scores.shape[0]
+    out = maxima.allocate(launcher, count, shape.longest, segment, rows.scores.dtype)
+    parts = maxima.parts(launcher.device, shape.rows, shape.longest)
+    launcher.per_thread(
+        bind(kernels.segment_maxima, rows=rows, out=out, segment=segment, direct=direct, skewed=skewed, parts=parts),
+        Resources(maxima.THREADS),
+        grid=launcher.blocks(count) * parts,
+        writes=[out],
+    )
     return out
 
 
-def _check(
-    scores: Any, k: Any, lengths: Any, starts: Any, return_values: Any, offsets: Any, table: Any, out: Any
-) -> None:
-    rows = check_scores(scores)
-    checks.integer("k", k, 1, checks.MAX_K)
-    checks.flag("return_values", return_values)
-    for name, x in (("lengths", lengths), ("starts", starts), ("offsets", offsets)):
+def _check(call: TopK[Buffer], out: Result[Buffer] | None) -> None:
+    rows = check_scores(call.scores)
+    checks.integer("k", call.k, 1, checks.MAX_K)
+    checks.flag("return_values", call.return_values)
+    for name, x in (("lengths", call.lengths), ("starts", call.starts), ("offsets", call.offsets)):
         checks.optional(name, x, checks.INDEX, rows)
-    if return_values and out is not None:
+    if call.return_values and out is not None:
         checks.pair("out", out, "(values, indices) when return_values is set")
-        checks.output("out[0]", out[0], scores.dtype.name, rows, k)
-        out = out[1]
-    if table is None:
-        checks.output("out", out, "int32", rows, k)
+        values, out = cast(tuple[Buffer, Picks[Buffer]], out)
+        checks.output("out[0]", values, call.scores.dtype.name, rows, call.k)
+    if call.table is None:
+        checks.output("out", out, "int32", rows, call.k)
     else:
-        tables.check(table, rows)
-        check_selection(out, rows, k)
+        tables.check(call.table, rows)
+        check_selection(out, rows, call.k)
 
 
-def _launch(
-    launcher: Launcher,
-    scores: Buffer,
-    k: int,
-    lengths: Buffer | None,
-    starts: Buffer | None,
-    return_values: bool,
-    offsets: Buffer | None,
-    table: Table | None,
-    out: Any,
-) -> None:
+def _results(empty: Empty, call: TopK[Buffer]) -> Result[Buffer]:
+    shape = call.scores.shape[0], call.k
+    values = empty(shape, call.scores.dtype) if call.return_values else None
+    picks = empty(shape, "int32") if call.table is None else new_selection(empty, *shape)
+    return picks if values is None else (values, picks)
+
+
+def _launch(launcher: Launcher, call: TopK[Buffer], out: Result[Buffer]) -> None:
+    scores, table = call.scores, call.table
     checks.unit_stride("scores", scores)
-    rows, width = scores.shape
-    values, picks = out if return_values else (None, out)
-    outputs = (picks, None, values) if table is None else (picks.positions, picks.slots, values)
-    if not output_rows(*outputs):
+    values, picks = out if isinstance(out, tuple) else (None, out)
+    outputs = (picks.positions, picks.slots, values) if isinstance(picks, Selection) else (picks, None, values)
+    if not (grid := output_rows(outputs)):
         return
 
-    longest = min(width, tables.capacity(table) if table else width) + (0 if scores.aligned and starts is None else 7)
-    shape = tiling.shape(launcher, rows, longest, coarse=launcher.is_coarse)
-    chosen, best = config.choose(launcher.device, *shape, tiling.most_k(launcher, k)), None
-    windows = kernels.Windows(scores, lengths, starts, table and tables.operand(table))
-    if chosen.group and not chosen.fused:
-        best = launch_maxima(launcher, windows, shape, group=chosen.group, direct=chosen.direct, skewed=True)
-    passed_k = k if k == chosen.most_k else Size(k)  # The usual ones are powers of two, and faster if fixed.
-    operands = dict(windows=windows, best=best, offsets=offsets, outputs=outputs, k=passed_k, config=chosen)
-    launcher.launch(kernels.top_k, operands, writes=outputs, grid=output_rows(*outputs), **select.resources(chosen))
-
-
-def _results(empty: Empty, /, scores: Any, k: int, return_values: bool, table: Table | None, **_: Any) -> Any:
-    shape = scores.shape[0], k
-    values = empty(shape, scores.dtype) if return_values else None
-    picks = empty(shape, "int32") if table is None else new_selection(empty, *shape)
-    return (values, picks) if return_values else picks
+    count, width = scores.shape
+    longest = min(width, tables.capacity(table) if table else width)
+    longest += 0 if scores.aligned and call.starts is None else _MOST_SKEW
+    shape = coarse.shape(launcher, count, longest, coarse=launcher.is_coarse)
+    chosen, best = config.choose(launcher.device, *shape, coarse.most_k(launcher, call.k)), None
+    rows = kernels.Rows(scores, call.lengths, call.starts, table and tables.operand(table))
+    if chosen.segment and not chosen.fused:
+        best = launch_maxima(launcher, rows, shape, segment=chosen.segment, direct=chosen.direct, skewed=True)
+    k = call.k if call.k == chosen.most_k else Size(call.k)  # The usual ones are powers of two, and faster if fixed.
+    launcher.per_thread(
+        bind(kernels.top_k, rows=rows, best=best, offsets=call.offsets, outputs=outputs, k=k, config=chosen),
+        select.resources(chosen),
+        grid=grid,
+        writes=outputs,
+    )
 
 
 _AXES = axes.vectors("lengths", "starts", "offsets") | tables.AXES
-TOP_K = Op("top_k", _check, _results, _launch, reference.top_k, axes=_AXES)
+TOP_K: Op[TopK] = Op.of("top_k", TopK, _check, _results, _launch, reference.top_k, axes=_AXES)

@@ -1,146 +1,153 @@
-"""Selects the best `k` of one row inside a kernel, and writes the results.
+"""Selects the best `k` of one row, inside a kernel.
 
-A long row is not ranked whole. Its best `k` positions lie in the `k` groups with the best maxima, ties included,
-because groups are consecutive and tie to the lower index too. So the maxima are ranked first, then those groups,
-which a cluster shares out afresh because they often lie together.
+A team (`team`) of one CTA, or of a cluster, holds the row's ordinals (`ordinals`) in its registers. A search finds the
+cut between winners and losers (`cut`), and lists the winners in order (`collect`). Then they are written (`output`).
+
+A long row is not searched whole. It is cut into segments, and its best `k` positions lie in the `k` segments with the
+best maxima, ties included, because segments are consecutive and tie to the lower index too. So there are two searches:
+
+    scores      3 1 | 9 2 | 4 4 | 8 9 | 0 7      k = 2
+    maxima       3  |  9  |  4  |  9  |  7       the first search lists segments 1 and 3
+    listed            9 2         8 9            the second picks positions 2 and 7
+
+A cluster deals the listed segments out afresh between the two, because they often lie together.
+
+Shared memory, in words:
+    dealt       k / cluster + 1    this CTA's part of the listed segments
+    listed      k                  the segments that won in this CTA
+    maxima      one a segment      only if the team works them out itself
+    searches    2,252 each         what `cut` and `collect` need
+    winners     k                  indices within this CTA's part
+
+A few rows are bound by the latency of barriers, three or so for each histogram. Many long rows are bound by memory.
 """
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu import lanes, packed
-from pallas_kernels.gpu.kernel import Block
-from pallas_kernels.gpu.memory import Global, Shared
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.kernel import Cta
+from pallas_kernels.gpu.launcher import Resources
+from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.topk import collect, cut
+from pallas_kernels.topk.collect import Winners
 from pallas_kernels.topk.config import Config
-from pallas_kernels.topk.keys import LOWEST, Row
 from pallas_kernels.topk.maxima import reduce_locally
-from pallas_kernels.topk.team import Keys, Team
+from pallas_kernels.topk.ordinals import LOWEST, Octet, Row
+from pallas_kernels.topk.output import Destination
+from pallas_kernels.topk.team import Loader, Part, Team
 
-_STAGE = cut.WORDS + collect.WORDS
-
-type Mapper = Callable[[list[Value], list[Value]], Sequence[Sequence[Value] | None]]
-"""`map(picks, which of them exist)` gives, for each output, the word to store for each pick."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Picks:
-    """A block's share of a row's winners."""
-
-    team: Team
-    winners: collect.Winners
-    position: Callable[[Value], Value]
-    """The position of the block's i-th winner."""
+_SEARCH_WORDS = cut.WORDS + collect.WORDS
+_AMONG_SCORES, _AMONG_MAXIMA = 0, 1
+"""Each search has shared memory of its own."""
 
 
-def resources(config: Config, most_k: int = 0) -> dict[str, Any]:
-    """What the launch of a kernel that calls `select` must ask for. `most_k` is for a second selection's."""
-    stages, k = 2 if config.group else 1, config.most_k
-    words = {"stages": stages * _STAGE}
-    if config.fused:
-        words["maxima"] = config.longest // (config.group * config.cluster)
-    if config.group and config.cluster > 1:
+def resources(config: Config, most_k: int = 0) -> Resources:
+    """For a kernel that calls `select`. `most_k` is that of a second call, if it makes one."""
+    k = config.most_k
+    words = {"searches": (2 if config.segment else 1) * _SEARCH_WORDS, "winners": max(k, most_k)}
+    if config.segment:
+        words["listed"] = k
+    if config.segment and config.cluster > 1:
         words["dealt"] = -(-k // config.cluster) + 1
-    words |= {"winners": max(k, most_k)} | ({"groups": k} if config.group else {})
-    return dict(threads=config.threads, cluster=config.cluster, shared=words)
+    if config.fused:
+        words["maxima"] = config.longest // (config.segment * config.cluster)
+    return Resources(config.threads, config.cluster, words)
 
 
-def prepare(block: Block, config: Config) -> None:
+def prepare(cta: Cta, config: Config) -> None:
     """Call once, first. It needs no input, so it can overlap the previous kernel."""
-    for stage in range(2 if config.group else 1):
-        cut.prepare(block.thread, config.threads, block.shared.stages + stage * _STAGE)
-    lanes.sync_block()
+    for search in range(2 if config.segment else 1):
+        cut.prepare(cta.thread, config.threads, cta.shared.searches + search * _SEARCH_WORDS)
+    lanes.sync_cta()  # The first histograms are clear.
 
 
-def select(
-    block: Block, config: Config, k: Value, scores: Row, maxima: Row | None, finish: Callable[[Picks], None]
-) -> None:
-    """Calls `finish` in each block that took part. `maxima`, unless fused, counts groups from the scores' base."""
-    key_format = cut.KeyFormat.of(scores.dtype.name, scores.ceiling)
-    grouped = bool(config.group) and scores.end > config.direct
-    length = lanes.pick(grouped, lanes.divide_up(scores.end, config.group or 1), scores.end)
-    alone, most_k, stretch = config.resident, config.most_k, -(-config.most_k // config.cluster)
-    spread = config.cluster > 1 and (scores.end if config.fused else length) > alone
-    team = Team(block, config, spread, lanes.warp_index(block.thread))
-
-    def most(longest: int) -> int:
-        return -(-max(min(longest, alone), -(-longest // config.cluster)) // 8)
-
-    def rank(keys: Keys, stage: int, floor: Value, all_win: Value, into: Shared) -> tuple[Value, collect.Winners]:
-        memory = block.shared.stages + stage * _STAGE
-        all_win = all_win if team.spread is False else all_win & ~team.spread  # Blocks learn their places by counting.
-        found = cut.find(team, keys, memory, key_format, k, floor, all_win if most_k else True)
-        return found.low, collect.collect(team, keys, memory + cut.WORDS, found, k, into)
-
-    def run() -> None:
-        first, count = team.part(lanes.divide_up(length, 8))
-        floor, bound, per_group = LOWEST, most(config.longest), config.group // 8
-        if config.group:
-
-            def best_groups() -> tuple[Value, Value]:
-                if maxima is None:
-                    load = reduce_locally(block, config.threads, scores, config.group, first, count)
-                else:
-                    load = lambda octets, wanted: maxima.load([first + octet for octet in octets], wanted)  # noqa: E731
-                keys = Keys(team, load, count, most(config.longest // config.group))
-                low, groups = rank(keys, 1, LOWEST, length <= k, block.shared.groups)
-                step = 8 * lanes.divide_up(lanes.divide_up(length, 8), config.cluster)
-                deal = lambda: team.deal(block.shared.groups, *groups[1:], most_k, step, block.shared.dealt)  # noqa: E731
-                return low, team.either(deal, lambda: groups.count) * per_group
-
-            floor, count = lax.cond(grouped, best_groups, lambda: (lanes.i32(LOWEST), count))
-            bound = max(most(config.direct), (stretch if config.fused else most_k) * per_group)
-
-        def octet_of(index: Value) -> Value:
-            if not config.group:
-                return first + index
-            nth, listed = lanes.divide(index, per_group), block.shared.groups
-            if config.cluster > 1:
-                listed = Shared(lanes.pick(team.spread, block.shared.dealt.address, listed.address))
-            (group,) = listed.load(lanes.least(nth, lanes.pick(team.spread, stretch, most_k) - 1))
-            return lanes.pick(grouped, (group - nth) * per_group + index, first + index)
-
-        def position(i: Value) -> Value:
-            (index,) = block.shared.winners.load(i)
-            return octet_of(lanes.shift_right(index, 3)) * 8 + (index & 7) - scores.skew
-
-        keys = Keys(team, lambda octets, wanted: scores.load(list(map(octet_of, octets)), wanted), count, bound)
-        finish(Picks(team, rank(keys, 0, floor, scores.end <= k, block.shared.winners)[1], position))
-        team.either(lanes.sync_cluster, lambda: None)  # No block may exit while another reads its histogram.
-
+def select(cta: Cta, config: Config, k: Value, scores: Row, maxima: Row | None, destination: Destination) -> None:
+    """`maxima` counts segments from the scores' base. It is None if there are no segments, or if they are fused."""
+    selection = _Selection(cta, config, k, scores, maxima)
     if config.cluster == 1:
-        run()
+        selection.run(destination)
     else:
-        pl.when(team.spread | (block.rank == 0))(run)
+        pl.when(selection.team.spread | (cta.member == 0))(lambda: selection.run(destination))
 
 
-def write(picks: Picks, row: Value, outputs: Sequence[Global | None], words: Mapper, last: Value = -1) -> None:
-    """Fills `row` of each output that has one: the picks, then `last` if it is not negative, then -1 or -inf."""
-    block, config, threads = picks.team.block, picks.team.config, picks.team.config.threads
-    count, before, total = picks.winners
-    batch = min(-(-max(config.usual_k or config.most_k, 1) // threads), 4)  # The table reads of a batch overlap.
+class _Selection:
+    def __init__(self, cta: Cta, config: Config, k: Value, scores: Row, maxima: Row | None) -> None:
+        self.cta, self.config, self.k, self.scores, self.maxima = cta, config, k, scores, maxima
+        self.segment_octets, self.most_dealt = config.segment // 8, -(-config.most_k // config.cluster)
+        # The row's length decides, on the device, whether it needs its maxima and whether it needs the cluster.
+        self.is_segmented = bool(config.segment) and scores.end > config.direct
+        self.length = lanes.pick(self.is_segmented, lanes.divide_up(scores.end, config.segment or 1), scores.end)
+        """Of what is searched first."""
+        spread = config.cluster > 1 and (scores.end if config.fused else self.length) > config.resident
+        self.team = Team(cta, config, spread, lanes.warp_index(cta.thread))
 
-    def store(output: Global, column: Value, word: Value, where: Value) -> None:
-        output.at(row, column).store(output.dtype.itemsize, [word], where=where & (row < output.shape[0]))
+    def run(self, destination: Destination) -> None:
+        config, team = self.config, self.team
+        self.first, count = team.part(lanes.divide_up(self.length, 8))
+        floor: Value = LOWEST
+        most = self._most_octets(config.longest)
 
-    @lanes.for_each(block.thread, count, batch * threads)
-    def _(start: Value) -> None:
-        indices = [start + i * threads for i in range(batch)]
-        exist = [index < count for index in indices]
-        results = words([picks.position(lanes.least(index, count - 1)) for index in indices], exist)
-        for output, values in zip(outputs, results, strict=True):
-            if output is not None and values is not None:
-                for index, value, exists in zip(indices, values, exist, strict=True):
-                    store(output, before + index, value, exists)
+        # For a long row, narrow it to its best segments.
+        if config.segment:
+            floor, count = lax.cond(
+                self.is_segmented, lambda: self._list_segments(count), lambda: (lanes.i32(LOWEST), count)
+            )
+            most_listed = self.most_dealt if config.fused else config.most_k
+            most = max(self._most_octets(config.direct), most_listed * self.segment_octets)
 
-    for output in filter(None, outputs):
-        padding = packed.NEGATIVE_INFINITY.get(output.dtype.name, -1)
+        # Search among the scores, and write the winners.
+        part = Part(team, self._load_scores, count, most)
+        _, winners = self._search(_AMONG_SCORES, part, floor, self.scores.end <= self.k, self.cta.shared.winners)
+        destination.write(team, winners, self._position_of_winner)
+        team.either(lanes.sync_cluster, lambda: None)  # No CTA may exit while another reads its histogram.
 
-        @lanes.for_each(total + block.thread, lanes.pick(block.rank == 0, output.shape[1], 0), threads)
-        def _(column: Value, output: Global = output, padding: int = padding) -> None:
-            store(output, column, lanes.pick((column == total) & (last >= 0), last, padding), True)
+    def _most_octets(self, longest: int) -> int:
+        """In a CTA's part of a row, whether it works alone or not."""
+        return -(-max(min(longest, self.config.resident), -(-longest // self.config.cluster)) // 8)
+
+    def _search(self, search: int, part: Part, floor: Value, all_win: Value, into: Shared) -> tuple[Value, Winners]:
+        """Lists the winners in `into`. Also returns an ordinal that none of them is below."""
+        team, memory = self.team, self.cta.shared.searches + search * _SEARCH_WORDS
+        all_win = all_win if team.spread is False else all_win & ~team.spread  # CTAs learn their places by counting.
+        spacing = cut.Spacing.of(self.scores.dtype.name, self.scores.ceiling)
+        found = cut.find(team, part, memory, spacing, self.k, floor, all_win if self.config.most_k else True)
+        return found.low, collect.collect(team, part, memory + cut.WORDS, found, self.k, into)
+
+    def _list_segments(self, count: Value) -> tuple[Value, Value]:
+        """Searches among `count` octets of maxima. Returns a floor for the scores, and how many octets are ours."""
+        config, team, shared = self.config, self.team, self.cta.shared
+        part = Part(team, self._maxima_loader(count), count, self._most_octets(config.longest // config.segment))
+        floor, listed = self._search(_AMONG_MAXIMA, part, LOWEST, self.length <= self.k, shared.listed)
+        each = 8 * lanes.divide_up(lanes.divide_up(self.length, 8), config.cluster)  # Maxima in a member's part.
+        mine = team.either(
+            lambda: team.deal(shared.listed, listed.before, listed.total, config.most_k, each, shared.dealt),
+            lambda: listed.here,
+        )
+        return floor, mine * self.segment_octets
+
+    def _maxima_loader(self, count: Value) -> Loader:
+        if (maxima := self.maxima) is None:
+            return reduce_locally(self.cta, self.config.threads, self.scores, self.config.segment, self.first, count)
+        return lambda octets, wanted: maxima.load([self.first + octet for octet in octets], wanted)
+
+    def _load_scores(self, octets: Sequence[Value], wanted: Sequence[Value]) -> list[Octet]:
+        return self.scores.load(list(map(self._octet_in_row, octets)), wanted)
+
+    def _octet_in_row(self, index: Value) -> Value:
+        """From an index into the CTA's part of the scores, which are consecutive or else its listed segments."""
+        config, spread = self.config, self.team.spread
+        if not config.segment:
+            return self.first + index
+        nth, segments = lanes.divide(index, self.segment_octets), self.cta.shared.listed
+        if config.cluster > 1:
+            segments = Shared(lanes.pick(spread, self.cta.shared.dealt.address, segments.address))
+        (segment,) = segments.load(lanes.least(nth, lanes.pick(spread, self.most_dealt, config.most_k) - 1))
+        return lanes.pick(self.is_segmented, (segment - nth) * self.segment_octets + index, self.first + index)
+
+    def _position_of_winner(self, i: Value) -> Value:
+        (index,) = self.cta.shared.winners.load(i)
+        return self._octet_in_row(lanes.shift_right(index, 3)) * 8 + (index & 7) - self.scores.skew

@@ -1,4 +1,4 @@
-"""The threads that rank one row, and the keys that each of them holds."""
+"""The threads that select from one row, and the ordinals that each of them holds."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from jax import lax
 
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.kernel import Block
+from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.topk.config import Config
-from pallas_kernels.topk.keys import Octet
+from pallas_kernels.topk.ordinals import Octet
 
 type Loader = Callable[[Sequence[Value], Sequence[Value]], list[Octet]]
 """`load(octet indices, which of them exist)`."""
@@ -18,64 +18,70 @@ type Loader = Callable[[Sequence[Value], Sequence[Value]], list[Octet]]
 
 @dataclasses.dataclass(frozen=True)
 class Team:
-    """One block, or, if `spread`, every block of its cluster, each with a consecutive part of the row."""
+    """One CTA, or, if `spread`, every member of its cluster, each with a consecutive part of the row."""
 
-    block: Block
+    cta: Cta
     config: Config
     spread: Value
     warp: Value
 
     @property
     def lane(self) -> Value:
-        return self.block.thread & 31
+        return self.cta.thread & 31
 
     def either[T](self, spread: Callable[[], T], alone: Callable[[], T]) -> T:
         return alone() if self.spread is False else lax.cond(self.spread, spread, alone)
 
     def sync(self) -> None:
-        self.either(lanes.sync_cluster, lanes.sync_block)
+        self.either(lanes.sync_cluster, lanes.sync_cta)
 
     def part(self, octets: Value) -> tuple[Value, Value]:
-        """This block's first octet (or other item), and how many it has."""
+        """This CTA's first octet (or other item), and how many it has."""
         if self.spread is False:
             return 0, octets
         each = lanes.pick(self.spread, lanes.divide_up(octets, self.config.cluster), octets)
-        first = self.block.rank * each
+        first = self.cta.member * each
         return first, lanes.clamp(octets - first, 0, each)
 
     def deal(self, lists: Shared, before: Value, total: Value, most: int, step: Value, into: Shared) -> Value:
-        """Joins the blocks' lists, adding `rank * step` to each word, and gives each block an equal stretch.
+        """Joins the members' lists, adding `member * step` to each word, and gives each member an equal part.
 
-        `before` words precede this block's list, of at most `most` in all. `into` needs one word more than a stretch.
-        Returns the length of this block's.
+        `before` words precede this CTA's list, of at most `most` in all. `into` needs one word more than a part.
+        Returns the length of this CTA's.
         """
         cluster, (first, count) = self.config.cluster, self.part(total)
-        into.store(stretch := -(-most // cluster), before, where=self.block.thread == 0)
+        into.store(longest := -(-most // cluster), before, where=self.cta.thread == 0)
         lanes.sync_cluster()  # Every list, and where it starts, can be read.
-        (starts,) = into.load(stretch, rank=self.lane & (cluster - 1))
-        for base in range(0, stretch, self.config.threads):
-            i, owner = base + self.block.thread, 0
-            for bit in reversed(range(cluster.bit_length() - 1)):
+        (starts,) = into.load(longest, member=self.lane & (cluster - 1))
+        for base in range(0, longest, self.config.threads):
+            i = base + self.cta.thread
+            owner: Value = 0
+            for bit in reversed(range(cluster.bit_length() - 1)):  # A binary search among the lanes' starts.
                 owner += lanes.pick(lanes.shuffle(starts, owner + (1 << bit)) <= first + i, 1 << bit, 0)
-            (word,) = lists.load(lanes.pick(i < count, first + i - lanes.shuffle(starts, owner), 0), rank=owner)
+            (word,) = lists.load(lanes.pick(i < count, first + i - lanes.shuffle(starts, owner), 0), member=owner)
             into.store(i, owner * step + word, where=i < count)
-        lanes.sync_block()
+        lanes.sync_cta()  # This CTA's part is complete.
         return count
 
     def total(self, counts: Shared, index: Value) -> tuple[Value, Value]:
-        """`counts[index]` summed over the team's blocks, and over those before this one."""
+        """`counts[index]` summed over the team's CTAs, and over those before this one."""
 
         def spread() -> tuple[Value, Value]:
-            each = [counts.load(index, rank=rank)[0] for rank in range(self.config.cluster)]
-            return sum(each), sum(lanes.pick(rank < self.block.rank, x, 0) for rank, x in enumerate(each[:-1]))
+            each = [counts.load(index, member=member)[0] for member in range(self.config.cluster)]
+            return sum(each), sum(lanes.pick(member < self.cta.member, x, 0) for member, x in enumerate(each[:-1]))
 
         return self.either(spread, lambda: (counts.load(index)[0], lanes.i32(0)))
 
 
-class Keys:
-    """A block's `count` octets, in chunks of which the first stays in registers.
+class Part:
+    """A CTA's `count` octets, in chunks of which the first stays in registers.
 
-    Within a chunk each warp has a consecutive run, dealt to its lanes in turn so that loads coalesce.
+    Within a chunk each warp has a consecutive run, dealt to its lanes in turn so that loads coalesce. With two octets
+    a thread:
+
+        octet     0  1  ..  31 | 32  33  ..  63 | 64  65  ..
+        thread    0  1  ..  31 |  0   1  ..  31 | 32  33  ..
+
     `most` is a static bound on `count`.
     """
 
@@ -92,10 +98,10 @@ class Keys:
         return self._load(octets, [octet < self.count for octet in octets])
 
     def cap(self, limit: Value) -> None:
-        """From now on no key exceeds `limit`."""
+        """From now on no ordinal exceeds `limit`."""
 
         def capped(octets: list[Octet]) -> list[Octet]:
-            return [[lanes.least(key, limit) for key in octet] for octet in octets]
+            return [[lanes.least(x, limit) for x in octet] for octet in octets]
 
         load = self._load
         self.resident, self._load = capped(self.resident), lambda octets, wanted: capped(load(octets, wanted))

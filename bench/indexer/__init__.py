@@ -1,0 +1,1 @@
+"""The benchmarks of scoring and the indexer layers."""

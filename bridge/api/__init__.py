@@ -1,0 +1,34 @@
+"""The public torch functions, in a module for each family."""
+
+from pallas_kernels.bridge.api.blocks import block_scores, local_best_blocks, merge_best_blocks, select_blocks
+from pallas_kernels.bridge.api.fp4 import dequantize_fp4, fp4_scores, prepare_fp4_queries, quantize_fp4, store_fp4_keys
+from pallas_kernels.bridge.api.indexer import (
+    best_candidates,
+    keep_tails,
+    select_and_publish,
+    select_dense,
+    select_from_candidates,
+)
+from pallas_kernels.bridge.api.kda import kda_commit, kda_decode, kda_verify
+from pallas_kernels.bridge.api.topk import top_k
+
+__all__ = [
+    "best_candidates",
+    "block_scores",
+    "dequantize_fp4",
+    "fp4_scores",
+    "kda_commit",
+    "kda_decode",
+    "kda_verify",
+    "keep_tails",
+    "local_best_blocks",
+    "merge_best_blocks",
+    "prepare_fp4_queries",
+    "quantize_fp4",
+    "select_and_publish",
+    "select_blocks",
+    "select_dense",
+    "select_from_candidates",
+    "store_fp4_keys",
+    "top_k",
+]

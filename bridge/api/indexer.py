@@ -1,0 +1,154 @@
+"""The torch functions of the indexer layers. Each takes its full docstring from `pallas_kernels.indexer.api`."""
+
+from torch import Tensor
+
+from pallas_kernels.bridge import dispatch, ranks
+from pallas_kernels.bridge.functions import mirrors
+from pallas_kernels.indexer import api, op, sharding, tails
+from pallas_kernels.indexer.layer import ConsumerLayer, Layer, SourceLayer
+from pallas_kernels.op import Implementation
+from pallas_kernels.records import Selection, Table
+
+
+@mirrors(api.best_candidates, op.BEST_CANDIDATES)
+def best_candidates(
+    scores: Tensor,
+    lengths: Tensor,
+    *,
+    num_candidates: int = 2048,
+    implementation: Implementation = None,
+    out: Tensor | None = None,
+    copy: bool = False,
+) -> Tensor:
+    """Each row's best blocks of 8 positions by their largest visible score, always with the newest block."""
+    return dispatch.run(
+        op.BEST_CANDIDATES, op.BestCandidates(scores, lengths, num_candidates), out, implementation, copy
+    )
+
+
+@mirrors(api.select_dense, op.SELECT_DENSE, results=2)
+def select_dense(
+    q: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    table: Table[Tensor],
+    lengths: Tensor | None = None,
+    *,
+    k: int = 512,
+    positions: Tensor | None = None,
+    layer: int | Tensor | None = None,
+    rows_per_request: int = 1,
+    row_starts: Tensor | None = None,
+    memory_budget: int | None = None,
+    implementation: Implementation = None,
+    out: Selection[Tensor | None] | None = None,
+    copy: bool = False,
+    group: ranks.Group | None = None,
+    rank: int | None = None,
+    world: int | None = None,
+) -> Selection[Tensor]:
+    """A dense layer: each row's best `k` visible keys (at most 4096) by `fp4_scores`, whose arguments it takes."""
+    call = Layer(q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, k, memory_budget)
+    frontend = dispatch.Frontend(implementation, copy)
+    return sharding.select(frontend, op.SELECT_DENSE, call, ranks.of(group, rank, world), out)
+
+
+@mirrors(api.select_and_publish, op.SELECT_AND_PUBLISH, results=3)
+def select_and_publish(
+    q: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    table: Table[Tensor],
+    lengths: Tensor | None = None,
+    *,
+    k: int = 512,
+    num_candidates: int = 2048,
+    positions: Tensor | None = None,
+    layer: int | Tensor | None = None,
+    rows_per_request: int = 1,
+    row_starts: Tensor | None = None,
+    memory_budget: int | None = None,
+    implementation: Implementation = None,
+    out: tuple[Selection[Tensor | None], Tensor] | None = None,
+    copy: bool = False,
+    group: ranks.Group | None = None,
+    rank: int | None = None,
+    world: int | None = None,
+) -> tuple[Selection[Tensor], Tensor]:
+    """A source layer: the results of `select_dense` and of `best_candidates`, from one pass over the keys."""
+    call = SourceLayer(
+        q,
+        weights,
+        cache,
+        table,
+        lengths,
+        positions,
+        layer,
+        rows_per_request,
+        row_starts,
+        k,
+        memory_budget,
+        num_candidates,
+    )
+    frontend = dispatch.Frontend(implementation, copy)
+    return sharding.select(frontend, op.SELECT_AND_PUBLISH, call, ranks.of(group, rank, world), out)
+
+
+@mirrors(api.select_from_candidates, op.SELECT_FROM_CANDIDATES, results=2)
+def select_from_candidates(
+    q: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    table: Table[Tensor],
+    lengths: Tensor | None = None,
+    candidates: Tensor | None = None,
+    *,
+    k: int = 512,
+    is_sorted: bool = False,
+    positions: Tensor | None = None,
+    layer: int | Tensor | None = None,
+    rows_per_request: int = 1,
+    row_starts: Tensor | None = None,
+    memory_budget: int | None = None,
+    implementation: Implementation = None,
+    out: Selection[Tensor | None] | None = None,
+    copy: bool = False,
+    group: ranks.Group | None = None,
+    rank: int | None = None,
+    world: int | None = None,
+) -> Selection[Tensor]:
+    """A consumer layer: each row's best `k` among the visible keys of its candidate blocks."""
+    call = ConsumerLayer(
+        q,
+        weights,
+        cache,
+        table,
+        lengths,
+        positions,
+        layer,
+        rows_per_request,
+        row_starts,
+        k,
+        memory_budget,
+        candidates,
+        is_sorted,
+    )
+    frontend = dispatch.Frontend(implementation, copy)
+    return sharding.select(frontend, op.SELECT_FROM_CANDIDATES, call, ranks.of(group, rank, world), out)
+
+
+@mirrors(api.keep_tails, tails.KEEP_TAILS)
+def keep_tails(
+    candidates: Tensor,
+    row_starts: Tensor,
+    tail_starts: Tensor,
+    *,
+    rows: int,
+    implementation: Implementation = None,
+    out: Tensor | None = None,
+    copy: bool = False,
+) -> Tensor:
+    """Keeps the candidate lists of each request's last few tokens, for later layers that process only those tokens."""
+    return dispatch.run(
+        tails.KEEP_TAILS, tails.KeepTails(candidates, row_starts, tail_starts, rows), out, implementation, copy
+    )

@@ -1,0 +1,58 @@
+"""What each query row may see: its line of the table, its length and its candidates.
+
+A row's scores are its "columns". Without candidates a column is a position. With them, every eight are a listed block.
+"""
+
+import dataclasses
+
+from pallas_kernels import tables
+from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.memory import Global
+from pallas_kernels.gpu.ptx import Value
+from pallas_kernels.gpu.pytree import pytree, static
+from pallas_kernels.records import Table
+from pallas_kernels.scoring.slab import OpenSlab
+
+BLOCK = 8
+"""Positions in a candidate block."""
+
+
+@pytree
+class Context:
+    table: Table[Global]
+    lengths: Global
+    from_positions: bool = static()
+    """`lengths` holds token positions."""
+    candidates: Global | None = None
+    is_sorted: bool = static(default=False)
+    lists_are_scratch: bool = static(default=False)
+    """`candidates` has only the rows of the current slab."""
+
+    def within(self, slab: OpenSlab) -> "Context":
+        lists = self.candidates if self.lists_are_scratch else self.candidates and slab.of_input(self.candidates)
+        table, lengths = tables.map_rows(self.table, slab.of_input), slab.of_input(self.lengths)
+        return dataclasses.replace(self, table=table, lengths=lengths, candidates=lists)
+
+    @property
+    def rows(self) -> Value:
+        return self.lengths.shape[0]
+
+    def length(self, row: Value) -> Value:
+        """Visible keys; 0 for a row past the last."""
+        given = self.lengths.integer(row, where=row < self.rows)
+        if self.from_positions:
+            given = lanes.divide(lanes.clamp(given, -1, lanes.INT_MAX - 1) + 1, self.table.ratio)
+        return lanes.clamp(given, 0, tables.capacity(self.table))
+
+    def columns(self, length: Value) -> Value:
+        """How many scores a row of this length has. The visible blocks of a sorted list are its first."""
+        if self.candidates is None:
+            return length
+        listed = self.candidates.shape[1]
+        return BLOCK * (lanes.least(listed, lanes.divide_up(length, BLOCK)) if self.is_sorted else listed)
+
+    def block_of(self, row: Value, column: Value, where: Value) -> Value:
+        """The block that holds a column, as listed; -1 where there is none."""
+        if self.candidates is None:
+            return lanes.pick(where, lanes.divide(column, BLOCK), -1)
+        return self.candidates.integer(row, lanes.divide(column, BLOCK), where=where)

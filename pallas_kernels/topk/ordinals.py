@@ -1,0 +1,123 @@
+"""Scores as "ordinals": int32 values that compare by the selection rule. They are read eight at a time.
+
+An ordinal is a float's magnitude bits, negated if the float is negative, so -0 equals +0. NaN becomes -inf first.
+
+    score       -inf           -1.0           -0.0, 0.0    1.0           inf
+    ordinal     -0x7F800000    -0x3F800000    0            0x3F800000    0x7F800000
+
+16-bit floats fill the high half. An int16 or int32 array is taken to hold ordinals already.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from jax import lax
+
+from pallas_kernels.gpu import lanes, memory, packed
+from pallas_kernels.gpu.memory import Global, Pointer
+from pallas_kernels.gpu.ptx import Value
+
+ABSENT = lanes.INT_MIN
+"""The ordinal of a position that must never be chosen. It is below that of -inf."""
+
+LOWEST = -0x7F800000
+"""No other ordinal is lower."""
+
+_SIGN = lanes.INT_MIN
+
+type Octet = list[Value]
+"""The ordinals of eight consecutive positions."""
+
+
+def ordinal_dtype(scores: np.dtype) -> np.dtype:
+    return np.dtype(f"i{scores.itemsize}")
+
+
+def to_ordinals(word: Value, dtype: np.dtype) -> list[Value]:
+    """The ordinal of each score in a word."""
+    is_float = dtype.name in packed.NEGATIVE_INFINITY
+    if is_float:
+        word = packed.replace_nan(word, dtype)
+    parts = [word] if dtype.itemsize == 4 else packed.halves(word)
+    # As an integer, a negative float with magnitude bits m is m - 2^31. Its absolute value is 2^31 - m, and with the
+    # sign bit flipped that is -m.
+    return [lanes.magnitude(x) ^ (x & _SIGN) for x in parts] if is_float else parts
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """The part of one row that competes. Octets count from `base`, the last 16-byte boundary before it.
+
+    base      skew                    end
+    | . . . . | s s s | s s s s s s s | . |        the dots are loaded too, and come back ABSENT
+    """
+
+    base: Pointer
+    dtype: np.dtype
+    skew: Value
+    end: Value
+    vectors: bool = True
+    lowest_is_absent: bool = False
+    """For float32: -inf and NaN mark what must not be chosen."""
+    ceiling: int | None = None
+    """See `cut.Spacing`. Only for rows that are searched without maxima."""
+
+    @classmethod
+    def of(cls, array: Global, row: Value, start: Value, length: Value) -> "Row":
+        first = array.at(row, start)
+        if array.aligned and isinstance(start, int) and start == 0:
+            return cls(first, array.dtype, 0, length)
+        skew = lanes.divide(first.low & 15, array.dtype.itemsize)
+        return cls(Pointer(first.low & -16, first.high), array.dtype, skew, lanes.pick(length > 0, skew + length, 0))
+
+    @classmethod
+    def unskewed(cls, array: Global, row: Value, length: Value) -> "Row":
+        """For when octets must be the row's own blocks. An unaligned one is then read a score at a time."""
+        return cls(array.at(row), array.dtype, 0, length, vectors=array.aligned)
+
+    def load(self, octets: Sequence[Value], wanted: Sequence[Value]) -> list[Octet]:
+        """Positions that do not compete, and octets that are not wanted, come back ABSENT."""
+        firsts = [octet * 8 for octet in octets]
+        ends = [lanes.pick(want, self.end, 0) for want in wanted]
+        words = list(map(self._words, firsts, ends))  # All loads start before any is needed.
+        ordinals = list(map(self._ordinals, words))
+        whole = [want & self._inside(first) for want, first in zip(wanted, firsts, strict=True)]
+        all_whole = functools.reduce(operator.and_, whole)
+        return list(lax.cond(all_whole, lambda: ordinals, lambda: list(map(self._mask, ordinals, firsts, ends))))
+
+    def best(self, octets: Sequence[Value]) -> list[Value]:
+        """The largest ordinal of each octet. Comparing floats first leaves only one word to convert."""
+
+        def reduce(first: Value, words: list[Value]) -> Value:
+            greater = functools.partial(packed.greater_float, dtype=self.dtype)
+            return lax.cond(
+                self._inside(first),
+                lambda: lanes.largest(self._ordinals([functools.reduce(greater, words)])),
+                lambda: lanes.largest(self._mask(self._ordinals(words), first, self.end)),
+            )
+
+        firsts = [octet * 8 for octet in octets]
+        return list(map(reduce, firsts, [self._words(first, self.end) for first in firsts]))
+
+    def _inside(self, first: Value) -> Value:
+        return (first >= self.skew) & (first + 8 <= self.end)
+
+    def _ordinals(self, words: list[Value]) -> Octet:
+        ordinals = [x for word in words for x in to_ordinals(word, self.dtype)]
+        return [lanes.pick(x == LOWEST, ABSENT, x) for x in ordinals] if self.lowest_is_absent else ordinals
+
+    def _mask(self, ordinals: Octet, first: Value, end: Value) -> Octet:
+        offset, count = first - self.skew, lanes.greatest(end - self.skew, 0)
+        return [lanes.pick(lanes.below(offset + i, count), x, ABSENT) for i, x in enumerate(ordinals)]
+
+    def _words(self, first: Value, end: Value) -> list[Value]:
+        size = self.dtype.itemsize
+        pointer = self.base.advance(first, size)
+        if self.vectors:
+            steps = range(0, 8, 16 // size)
+            return [w for i in steps for w in pointer.load(16, offset=i * size, where=lanes.below(first + i, end))]
+        values = [pointer.load(size, offset=i * size, where=lanes.below(first + i, end), other=0)[0] for i in range(8)]
+        return memory.pack(values, size)

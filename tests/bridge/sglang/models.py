@@ -1,0 +1,206 @@
+"""Our kernels under SGLang's real layers on a CPU: `python -m tests.bridge.sglang.models CHECK`."""
+
+import functools
+import sys
+
+import msgspec
+import torch
+
+from bench.models import audit, compare
+from bench.models.shapes import MODELS
+from pallas_kernels.bridge import sglang as adapters
+from pallas_kernels.bridge.hooks import Hook
+from tests.bridge.sglang.server import Server, sglang
+from tests.bridge.sglang.support import Replayed
+
+
+def assert_close(got, want, tolerance):
+    assert got.shape == want.shape and (got.float() - want.float()).norm() <= tolerance * want.float().norm()
+
+
+def _kimi(variant):
+    """Two heads give the projection's rows a pitch of 1,026, which is no multiple of 16 bytes."""
+    layers = dict(kda_layers=[1], full_attn_layers=[2], head_dim=128, num_heads=2, short_conv_kernel_size=4)
+    config = dict(num_hidden_layers=2, linear_attn_config=layers)
+    server = Server("kimi-linear", variant, "kda", config, attention_backend="triton", disable_radix_cache=True)
+    backend, (layer,) = server.runner.attn_backend, server.modules("KimiDeltaAttention")
+    server.runner.req_to_token_pool.req_index_to_mamba_index_mapping[1:4] = torch.tensor([3, 1, 2])
+    pools = backend.linear_attn_backend.state_pool.mamba_cache
+    start = [x.normal_().clone() for x in (pools.temporal, pools.conv[0])]
+    inputs = torch.randn(8, 256, dtype=torch.bfloat16)
+
+    def attend(batch):
+        qkv, beta, gate, _ = layer.forward_qkvbfg_fused(inputs[: len(batch.positions)])
+        assert qkv.stride(0) % 8
+        return layer.attn(batch, mixed_qkv=qkv, a=gate, b=beta[None])
+
+    def decode():
+        with server.batch("DECODE", [2, 1], [9, 20], [1, 1]) as batch:
+            return attend(batch)
+
+    def verify_and_commit():
+        with server.batch("TARGET_VERIFY", [2, 1], [9, 20], [4, 4]) as batch:
+            out = attend(batch)
+            backend.update_mamba_state_after_mtp_verify(torch.tensor([3, 1]), None, None, server.runner.model)
+        return out
+
+    def run(step):
+        states = [x.copy_(y) for x, y in zip((pools.temporal, pools.conv[0]), start, strict=True)]
+        return step(), *(x.clone() for x in states)
+
+    for step in (decode, verify_and_commit):
+        got = run(step)
+        with server.without_plugin():
+            want = run(step)
+        assert not torch.equal(want[1], start[0]) and torch.equal(got[2], want[2])
+        assert_close(got[0], want[0], 1e-2)
+        assert_close(got[1], want[1], 1e-2)
+    assert server.served() == {"kda.decode": 1, "kda.verify": 1, f"kda.commit_{variant}": 1}
+    with server.needing_no_new_kernel():
+        backend.update_mamba_state_after_mtp_verify(torch.tensor([0]), None, None, server.runner.model)
+
+
+def kimi_snapshots():
+    _kimi("snapshots")
+
+
+def kimi_ring():
+    _kimi("ring")
+
+
+class Selected(Exception):
+    """Ends a layer before its attention, which is SGLang's own and slow to interpret."""
+
+
+def minimax():
+    blocks, sparse = 4, dict(sparse_attention_freq=[0, 1], sparse_disable_index_value=[0, 1], sparse_topk_blocks=4)
+    sparse = MODELS["minimax-m3"].config["sparse_attention_config"] | sparse
+    config = dict(num_hidden_layers=2, moe_layer_freq=[0, 0], sparse_attention_config=sparse)
+    server = Server("minimax-m3", "verify", "minimax", config, attention_backend="triton", page_size=128)
+    layer, keys = server.modules("RadixAttention")[1], server.runner.token_to_kv_pool.get_index_k_buffer(1).normal_()
+    serve = Hook.__call__
+
+    def stop_after_selecting(hook, *args, **kwargs):
+        result = serve(hook, *args, **kwargs)
+        if hook.name == "minimax.count_drafts":
+            return result
+        raise Selected(result[1] if isinstance(result, tuple) else result)
+
+    def check(mode, requests, contexts, counts):
+        with server.batch(mode, requests, contexts, counts) as batch:
+            rows = len(batch.positions)
+            q, k, index_q = (torch.randn(rows, heads, 128, dtype=torch.bfloat16) for heads in (16, 1, 1))
+            try:
+                server.runner.attn_backend.forward(q, k, k, layer, batch, idx_q=index_q, idx_k=k, idx_v=None)
+            except Selected as selected:
+                (got,) = selected.args[0]
+        lines = torch.tensor(requests).repeat_interleave(torch.tensor(counts))
+        for row, (line, position) in enumerate(zip(lines, batch.positions, strict=True)):
+            scores = keys[server.table[line, : position + 1], 0].float() @ index_q[row, 0].float()
+            *earlier, _ = (x.max() for x in scores.split(128))
+            best = torch.tensor([*earlier, torch.inf]).argsort(descending=True)[:blocks].sort().values.tolist()
+            assert got[row].tolist() == best + [-1] * (blocks - len(best))
+
+    Hook.__call__ = stop_after_selecting
+    check("DECODE", [3, 1], [1500, 130], [1, 1])
+    check("TARGET_VERIFY", [2, 4], [1026, 700], [4, 4])
+    with server.needing_no_new_kernel():
+        check("EXTEND", [4, 1, 2], [1100, 1, 780], [45, 1, 20])
+    assert {"minimax.decode", "minimax.verify", "minimax.prefill"} <= server.served().keys()
+
+
+def deepseek_v41():
+    """A dense layer, a source and a consumer, audited as in the model benchmark against SGLang's torch path."""
+    config = dict(num_hidden_layers=4, compress_ratios=[0, 2, 1, 1], kv_source_layer_ids=[1, 2], q_lora_rank=256)
+    config |= dict(index_source_layer_ids=[1, 2, 3], candidate_source_layer_id=2, candidate_topk_blocks=96)
+    server = Server("deepseek-v4.1", "decode", "indexer,writer", config | dict(dspark_target_layer_ids=[3]))
+    backend, pool = server.runner.attn_backend, server.runner.token_to_kv_pool
+    layers = [x for x in server.modules("MQALayer") if x.indexer]
+    for layer in layers:
+        cache = pool.get_index_k_with_scale_buffer(layer.layer_id).random_(256)
+        cache[:, cache.shape[1] // 68 * 64 :].random_(125, 129)
+    checks, serve, scoring = audit.Audit(), Hook.__call__, sglang("layers.attention.dsv4.v41_indexer.scoring")
+    Hook.__call__ = lambda *args, **kwargs: checks.around_hook(serve, *args, **kwargs)
+
+    def scores_in_torch(layer, q, weights, slots, lengths, *_):
+        """Triton's interpreter cannot multiply BF16, as SGLang's decode kernel does."""
+        keys = (pool.get_low_ratio_index_k_dequant(layer.layer_id, x) for x in slots)
+        scores = torch.cat(list(map(layer.indexer.scores, q[:, None], keys, weights[:, None])))
+        return scores.where(torch.arange(slots.shape[1]) < lengths[:, None], -torch.inf)
+
+    def select(mode, requests, contexts, counts):
+        with server.batch(mode, requests, contexts, counts) as batch:
+            lines = batch.req_pool_indices.repeat_interleave(torch.tensor(counts))
+            for layer in layers:
+                x, q_lora = torch.randn(2, len(lines), 256, dtype=torch.bfloat16)
+                scoring.fp4_index_logits_decode = functools.partial(scores_in_torch, layer)
+                backend._low_ratio_index_topk(layer, x, q_lora, lines, batch.positions, batch)
+
+    select("DECODE", [3, 1], [1500, 130], [1, 1])
+    with server.needing_no_new_kernel():
+        select("EXTEND", [4, 1, 2], [1300, 1, 780], [5, 1, 3])
+    with server.needing_no_new_kernel():
+        select("EXTEND", [2], [900], [1])
+    assert len(server.served()) == 6
+    for what, (agreed, total) in checks.counts.items():
+        assert agreed >= compare.least_share(what) * total > 0, checks.counts
+    Hook.__call__ = serve
+    _shared_prefills(server, layers)
+
+
+def _shared_prefills(server, layers):
+    """Rows split among ranks, and a consumer that runs only on each request's tail, select as the whole batch does."""
+    backend, counts, tails, last_rows = server.runner.attn_backend, [5, 1, 3], [2, 1, 1], [3, 4, 5, 8]
+    with server.batch("EXTEND", [4, 1, 2], [1300, 1, 780], counts) as batch:
+        lines, x = batch.req_pool_indices.repeat_interleave(torch.tensor(counts)), torch.randn(9, 256).bfloat16()
+        dense, source, consumer = (
+            backend._make_low_ratio_prefill_indexer_inputs(layer, x, x, lines, batch.positions, batch, None)
+            for layer in layers
+        )
+
+    def picks(select, inputs, *published, **changes):
+        out = torch.empty(len(changes.get("x", x)), 512, dtype=torch.int32)
+        select(msgspec.structs.replace(inputs, out_raw_indices=out, out_page_indices=None, **changes), *published)
+        return out
+
+    shared = dict(token_to_kv_pool=server.runner.token_to_kv_pool, req_to_token=server.table, selector=None)
+    whole, sent = adapters.make_full_topk_indexer(index_heads=32, index_topk=512, **shared).topk_prefill, {}
+    for _ in range(2):  # The first turn fills in what the second gathers.
+        shard = functools.partial(sglang("layers.attention.dsv4.v41_indexer.RowShard"), world=2, row_align=4)
+        got = [picks(whole, dense, row_shard=shard(group=Replayed(rank, sent), rank=rank)) for rank in range(2)]
+    assert sent and all(torch.equal(each, picks(whole, dense)) for each in got)
+    among, _ = adapters.make_candidate_indexer(
+        page_size=256, candidate_topk_blocks=96, candidate_block_size=8, **shared
+    )
+    published = among.publish_prefill(source)
+    tail = {name: getattr(consumer, name)[last_rows] for name in ("x", "q_lora", "positions")}
+    got = picks(among.consume_prefill, consumer, published.tail(tails), req_rows=None, rows_per_request=tails, **tail)
+    assert torch.equal(got, picks(among.consume_prefill, consumer, published)[last_rows])
+
+
+def deepseek_v32():
+    """Its top-k, through the metadata of its attention back end."""
+    config = dict(num_hidden_layers=1, index_topk=64, q_lora_rank=128, num_attention_heads=8, num_key_value_heads=8)
+    torch.cuda.get_device_capability = lambda *_: (9, 0)  # This back end asks, even on a CPU.
+    backends = dict(dsa_prefill_backend="flashmla_sparse", dsa_decode_backend="flashmla_sparse")
+    server = Server("deepseek-v3.2", "decode", "topk", config, attention_backend="dsa", page_size=64, **backends)
+
+    def check(mode, requests, contexts, counts):
+        with server.batch(mode, requests, contexts, counts) as batch, server.needing_no_new_kernel():
+            metadata, repeats = server.runner.attn_backend.get_indexer_metadata(0, batch), torch.tensor(counts)
+            scores, ends = torch.randn(sum(counts), sum(contexts)), torch.tensor(contexts)
+            starts = (ends.cumsum(0) - ends).repeat_interleave(repeats).int() * (mode == "EXTEND")
+            got = metadata.topk_transform(scores, 64, ks=starts if mode == "EXTEND" else None)
+        lines = batch.req_pool_indices.repeat_interleave(repeats)
+        for row, start, position, line, slots in zip(scores, starts, batch.positions, lines, got, strict=True):
+            best = row[start : start + position + 1].argsort(descending=True)[:64].sort().values
+            assert slots.tolist() == server.table[line, best].tolist() + [-1] * (64 - len(best))
+
+    check("DECODE", [3, 1], [1500, 36], [1, 1])
+    check("EXTEND", [4, 1, 2], [1301, 1, 782], [5, 1, 3])
+    assert server.served() == {"topk.paged": 1, "topk.packed": 1}
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    globals()[sys.argv[1]]()
