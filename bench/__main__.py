@@ -9,7 +9,7 @@ import re
 from rich.console import Console
 from rich.progress import Progress
 
-from bench import cases, chart, peers, report, runner
+from bench import cases, chart, descriptors, peers, report, runner
 from bench.blocks import ranks
 from bench.indexer import serving, startup
 
@@ -25,6 +25,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), help="time the split block indexer on so many GPUs")
     parser.add_argument("--startup", action="store_true", help="time a first step with an empty and a full cache")
     parser.add_argument("--serving", action="store_true", help="what changing shapes cost an eager caller")
+    parser.add_argument("--descriptors", action="store_true", help="what a TMA descriptor costs the host")
     return parser.parse_args()
 
 
@@ -46,6 +47,9 @@ def main() -> None:
         return
     if arguments.serving:
         serving.run()
+        return
+    if arguments.descriptors:
+        descriptors.run()
         return
     if arguments.ranks:
         ranks.run(arguments.ranks)

@@ -1,11 +1,11 @@
-"""Compiles kernels to machine code through a stub driver, and launches each into it. Run by `test_compile`.
+"""Compiles kernels to machine code through a stub driver, launches each into it, and prints the assembler's report."""
 
-`python -m tests.offline sm80|sm90|sm100|sm120 NAME...` prints the assembler's report on the named cases' kernels.
-"""
-
+import argparse
 import ctypes
+import hashlib
 import os
 import pathlib
+import re
 import struct
 import subprocess
 import sys
@@ -205,9 +205,32 @@ def compile_and_launch(device, step, driver):
     print(f"with {descriptors.value} descriptors", flush=True)
 
 
-if __name__ == "__main__":
+def machine_code_digests(log):
+    """Each launch in a log that has the machine code, with a digest of its instructions. Names do not enter into it."""
+    for dump, launch in re.findall(r"(.*?)^launched ([^\n]*)", log, re.DOTALL | re.MULTILINE):
+        instructions = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+([^`;]*)", dump, re.MULTILINE)
+        assert instructions, launch
+        yield launch, hashlib.sha256("\n".join(instructions).encode()).hexdigest()[:16]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.offline", description=__doc__)
+    parser.add_argument("architecture", choices=EXAMPLES)
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(CASES), help="of cases; by default, all")
+    parser.add_argument("--digests", action="store_true", help="print only a digest of each kernel's machine code")
+    asked = parser.parse_args()
+    if asked.digests:  # The plugin prints machine code from C++, so it takes a child process to collect it.
+        command = sys.executable, "-m", "tests.offline", asked.architecture, *asked.names
+        log = subprocess.check_output(command, env=os.environ | {"MOSAIC_GPU_DUMP_SASS": "1"}, text=True)
+        for launch, digest in machine_code_digests(log):
+            print(digest, launch)
+        return
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
-    stub = load_stub(target := EXAMPLES[sys.argv[1]])
-    for name in sys.argv[2:]:
-        for launched in record(target, *(CASES | IN_TILES)[name]):
-            compile_and_launch(target, launched, stub)
+    stub = load_stub(device := EXAMPLES[asked.architecture])
+    steps = [step for name in asked.names for step in record(device, *(CASES | IN_TILES)[name])]
+    for step in {step.kernel: step for step in steps}.values():
+        compile_and_launch(device, step, stub)
+
+
+if __name__ == "__main__":
+    main()
