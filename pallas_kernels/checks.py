@@ -97,11 +97,15 @@ def aligned(name: str, x: Buffer, size: int = 16) -> None:
         )
 
 
-def tileable(name: str, x: Buffer) -> None:
-    """For an array that a kernel in tiles takes as a ref."""
+def tileable(name: str, x: Buffer, tile: tuple[int, ...] = ()) -> None:
+    """For an array that a kernel in tiles takes as a ref. `tile` is the tiling of its copy in shared memory."""
     aligned(name, x)
-    if tiles.enclosing_shape(x) is None:
+    if (enclosing := tiles.enclosing_shape(x)) is None:
         raise ValueError(f"{name} must be a slice of a contiguous array, got strides {x.strides}; {LAYOUT_ADVICE}")
+    if any(size % n for size, n in zip(reversed(enclosing), reversed(tile), strict=False)):
+        raise ValueError(
+            f"{name} must be a slice of an array of whole {list(tile)} tiles, got strides {x.strides}; {LAYOUT_ADVICE}"
+        )
 
 
 def output(name: str, x: object, dtype: str, *shape: int, exact: bool = False) -> None:

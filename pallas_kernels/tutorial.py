@@ -26,8 +26,8 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.op import Empty, Implementation, Op, arguments
 
 PAGE, DIM, MAX_HEADS = 64, 128, 128
-_STAGES = 2
-_FOR_WGMMA = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+_STAGES, _TILE = 2, (8, 64)
+_FOR_WGMMA = plgpu.TilingTransform(_TILE), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 """The layout in which the tensor cores read 16-bit operands."""
 
 
@@ -97,8 +97,9 @@ def _results(empty: Empty, call: PageScores[Buffer]) -> Buffer:
 def _launch(launcher: Launcher, call: PageScores[Buffer], out: Buffer) -> None:
     if not all(out.shape):
         return
-    for name, x in (("q", call.q), ("keys", call.keys), ("out", out)):
-        checks.tileable(name, x)
+    checks.tileable("q", call.q, _TILE)
+    checks.tileable("keys", call.keys, _TILE)
+    checks.tileable("out", out)
     shared = dict(
         query=plgpu.SMEM((int(call.q.shape[1]), DIM), jnp.bfloat16, transforms=_FOR_WGMMA),
         keys=plgpu.SMEM((_STAGES, PAGE, DIM), jnp.bfloat16, transforms=_FOR_WGMMA),

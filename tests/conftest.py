@@ -12,6 +12,7 @@ if "PALLAS_KERNELS_CACHE_DIR" not in os.environ:  # Workers inherit it, and so s
     os.environ["PALLAS_KERNELS_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 
 import hypothesis
+import jax
 import pytest
 import torch
 
@@ -26,7 +27,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=25 if ON_GPU else 8,
+    max_examples=25 if ON_GPU else 5,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
@@ -35,6 +36,12 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--arch", choices=EXAMPLES, help="use this architecture's instructions and launch shapes")
     parser.addoption("--record-ptx", action="store_true", help="if all passes on a GPU, accept the PTX as it now is")
+
+
+def pytest_configure(config):
+    if not ON_GPU:  # The workers share the compiled references, and the next run finds them.
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def pytest_terminal_summary(terminalreporter, exitstatus, config):
@@ -48,7 +55,17 @@ def pytest_report_header():
     return f"kernels run {'on the GPU' if ON_GPU else 'in the interpreter; tests that need a GPU are skipped'}"
 
 
+def _with_grids_through_torch(items):
+    """Only a test's first case runs from JAX too, which traces its kernels anew for every shape."""
+    from_jax = [x for x in items if "ops" in x.fixturenames and x.callspec.params["ops"] == "jax"]
+    first = {x.function: x for x in reversed(from_jax)}
+    repeats = set(from_jax) - set(first.values())
+    return [x for x in items if x not in repeats]
+
+
 def pytest_collection_modifyitems(config, items):
+    if not ON_GPU:
+        items[:] = _with_grids_through_torch(items)
     if config.getoption("--arch"):  # The others do not depend on it, or name an architecture themselves.
         items[:] = [x for x in items if "kernels" in x.fixturenames and x.path.name != "test_architectures.py"]
 

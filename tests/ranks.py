@@ -1,10 +1,9 @@
-"""Runs the ops that span ranks, in a process set up for it: `python -m tests.ranks shard_map|gloo|nccl FAMILY...`."""
+"""One process of the ops that span ranks: `python -m tests.ranks shard_map|gloo|nccl FOLDER RANK WORLD FAMILY...`."""
 
 import contextlib
 import functools
 import os
 import sys
-import tempfile
 
 import jax
 import numpy as np
@@ -94,22 +93,18 @@ def rows_under_gloo(rank, world):
     assert_same(out, np.pad(want[0].slots, ((0, 1), (0, 8)), constant_values=-1))
 
 
-def run(rank, world, folder, way, *families):
-    scratch.MOST_ROWS = SMALL_SLAB
+def run(way, folder, rank, world, *families):
+    rank, world, scratch.MOST_ROWS = int(rank), int(world), SMALL_SLAB
     if way != "shard_map":
         distributed.init_process_group(way, init_method=f"file://{folder}/store", rank=rank, world_size=world)
     with contextlib.nullcontext() if way == "nccl" else dispatch.targeting(SMALL_GPU, interpreted=True):
         for family in families:
             globals()[f"{family}_under_{way}"](*[rank, world] * (way == "gloo"))
-            print(f"{family} agree\n", end="", flush=True)
+            print(f"{family} agree")
     if way != "shard_map":
         distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    with tempfile.TemporaryDirectory() as store:
-        if sys.argv[1] == "gloo":
-            torch.multiprocessing.spawn(run, (4, store, *sys.argv[1:]), nprocs=4)
-        else:
-            run(0, 1, store, *sys.argv[1:])
+    run(*sys.argv[1:])

@@ -1,16 +1,18 @@
 """What needs a compiler but no GPU: machine code without spills, and programs without copies."""
 
+import hashlib
 import re
 
 import jax
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import dispatch
+from pallas_kernels import dispatch, source
 from pallas_kernels.gpu import unstable
 from pallas_kernels.gpu.devices import EXAMPLES, H100
+from tests.forks import run_forked
 from tests.offline import CASES, EACH_KERNEL, IN_TILES, blocks, layer, record
-from tests.support import ON_GPU, run_python
+from tests.support import ON_GPU, ROOT
 
 RUNS = {"sm90": [*EACH_KERNEL, *IN_TILES], "sm90-more": [name for name in CASES if name not in EACH_KERNEL]}
 RUNS |= dict.fromkeys(["sm80", "sm100", "sm120"], EACH_KERNEL)
@@ -31,11 +33,22 @@ def test_a_multiprocessor_has_room_for_its_part_of_a_scorer_and_no_more(architec
         assert device.resident_ctas(sum(dict(step.kernel.shared).values())) * device.multiprocessors == step.grid
 
 
+def compiled(cache, device, names):
+    """The log of compiling some cases. pytest's cache keeps it until the source or the toolchain changes."""
+    files = [(ROOT / path).read_bytes() for path in ("tests/offline.py", "tests/driver_stub.c", "uv.lock")]
+    key, entry = f"offline/{device.architecture}-{names[0]}", (source.digest(), jax.__version__, files, names)
+    digest = hashlib.sha256(repr(entry).encode()).hexdigest()
+    if (log := cache.get(key, {}).get(digest)) is None:
+        log = run_forked("tests.offline", device.architecture, *names, MOSAIC_GPU_DUMP_SASS="1")
+        cache.set(key, {digest: log})
+    return log
+
+
 @pytest.mark.skipif(ON_GPU, reason="the stub driver stands in for a GPU")
 @pytest.mark.parametrize("run", RUNS)
-def test_kernels_compile_without_spills_and_launch(run):
+def test_kernels_compile_without_spills_and_launch(run, cache):
     names, device = RUNS[run], EXAMPLES[run.removesuffix("-more")]
-    log = run_python("-m", "tests.offline", device.architecture, *names, JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_SASS="1")
+    log = compiled(cache, device, names)
     assert set(re.findall(r"for '(sm_\d+)a?'", log)) == {device.architecture.replace("sm", "sm_")}
     launched, registers = re.findall(r"launched (\w+): (\d+) x (\d+)", log), re.findall(r"Used (\d+) registers", log)
     assert len(launched) >= len(names)

@@ -1,22 +1,26 @@
 """Real collectives: the split block indexer, and indexer layers with their rows shared among ranks."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from tests.forks import run_forked
 from tests.support import run_python
 
-RANKS = "-m", "tests.ranks"
+
+@pytest.mark.parametrize("family", ["blocks", "rows"])
+def test_under_shard_map_on_eight_host_devices(tmp_path, family):
+    assert f"{family} agree" in run_forked("tests.ranks", "shard_map", tmp_path, 0, 1, family, devices=8)
 
 
-def test_under_shard_map_on_eight_host_devices():
-    output = run_python(*RANKS, "shard_map", "blocks", "rows", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
-    assert "blocks agree" in output and "rows agree" in output
+def test_across_four_processes_with_gloo(tmp_path):
+    def run(rank):
+        return run_forked("tests.ranks", "gloo", tmp_path, rank, 4, "blocks", "rows")
 
-
-def test_across_four_processes_with_gloo():
-    output = run_python(*RANKS, "gloo", "blocks", "rows", JAX_PLATFORMS="cpu")
-    assert output.count("blocks agree") == output.count("rows agree") == 4
+    with ThreadPoolExecutor(4) as pool:
+        assert all("blocks agree" in output and "rows agree" in output for output in pool.map(run, range(4)))
 
 
 @pytest.mark.gpu
-def test_the_split_block_indexer_in_a_graph_under_nccl():
-    assert "blocks agree" in run_python(*RANKS, "nccl", "blocks")
+def test_the_split_block_indexer_in_a_graph_under_nccl(tmp_path):
+    assert "blocks agree" in run_python("-m", "tests.ranks", "nccl", tmp_path, "0", "1", "blocks")

@@ -1,6 +1,7 @@
 """Runs a kernel on the CPU: the jaxpr that is lowered for the GPU, evaluated in NumPy with one element per thread."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from pallas_kernels.gpu.machine import Machine, Region
 from pallas_kernels.gpu.tiles import TileKernel
 
 _THREADS_AT_ONCE = 1 << 15
+_tracing = threading.Lock()
+"""Under `shard_map` every device asks for a kernel at once, and only the first need trace it."""
 
 
 def _shift(ufunc: np.ufunc, dtype: type) -> Callable[..., np.ndarray]:
@@ -117,7 +120,8 @@ def interpret(kernel: Kernel, grid: int, sizes: Sequence[int], regions: Sequence
     if isinstance(kernel, TileKernel):
         return tile_interpreter.interpret(kernel, grid, sizes, regions)
     arguments = [*sizes, *(region.address for region in regions)]
-    body = _body_of(kernel.trace().jaxpr)
+    with _tracing:
+        body = _body_of(kernel.trace().jaxpr)
     total = grid * kernel.cluster
     at_once = max(_THREADS_AT_ONCE // (kernel.threads * kernel.cluster), 1) * kernel.cluster
     shared_words = sum(words for _, words in kernel.shared)

@@ -13,6 +13,7 @@ from pallas_kernels.gpu import cache, compiler
 from pallas_kernels.gpu.devices import EXAMPLES, H100
 from tests import offline
 from tests.calls import CALLS
+from tests.forks import run_forked
 from tests.support import ON_GPU, ROOT, Ops, assert_same, run_python, stable_top_k, tensors
 
 
@@ -31,7 +32,7 @@ def test_calls_follow_the_tensors_device_and_a_second_process_lowers_nothing(fol
     # For each call: its tensor's device, then that of the kernel, the launch, the stream and the output.
     launches = "1 1 1 1 1\n0 0 0 0 0\n1 1 1 1 1\n"
     for lowered in (1, 0):
-        output = run_python("-m", "tests.bridge.two_devices", JAX_PLATFORMS="cpu")
+        output = run_forked("tests.bridge.two_devices")
         assert f"{launches}lowered {lowered}, loaded 2" in output
 
 

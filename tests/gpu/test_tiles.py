@@ -61,11 +61,13 @@ def test_slices_are_used_where_they_lie_and_nothing_else_is_written(kernels):
         room = torch.full((8 + int(np.prod(shape)),), 7, dtype=x.dtype, device=DEVICE)
         return room, room[16 // x.itemsize :][: np.prod(shape)].view(shape)[corner].copy_(x)
 
-    _, q = within(tensors(q), (3, 20, 192), slice(None), slice(2, 18), slice(64, None))
-    _, keys = within(tensors(keys), (5, 66, 128), slice(None), slice(64))
+    _, q = within(tensors(q), (3, 24, 192), slice(None), slice(2, 18), slice(64, None))
+    _, keys = within(tensors(keys), (5, 72, 128), slice(None), slice(64))
     room, out = within(torch.zeros(3, 3, 64, device=DEVICE), (3, 4, 68), slice(None), slice(3), slice(4, None))
     wide = tensors(np.where(pages < 0, 2**32, pages.astype(np.int64)).T.copy()).T
-    assert page_scores(q, keys, wide, out=out) is out
+    with recording_kernels() as used:
+        assert page_scores(q, keys, wide, out=out) is out
+    assert compiler.lower(used.pop(), H100)  # Mosaic refuses some layouts that the interpreter takes.
     assert_same(out, answer(*x))
     out.fill_(7)
     assert (room == 7).all()
@@ -78,6 +80,9 @@ def test_what_no_descriptor_can_describe_is_refused_by_name(kernels):
         page_scores(q.transpose(0, 1).contiguous().transpose(0, 1), keys, pages)
     with pytest.raises(ValueError, match="keys must have a contiguous last axis"):
         page_scores(q, keys.flatten()[1 : 1 + 64 * 128].view(1, 64, 128), pages)
+    for shape in (2, 66, 128), (2, 64, 136):
+        with pytest.raises(ValueError, match=r"keys must be a slice of an array of whole \[8, 64\] tiles"):
+            page_scores(q, keys.new_zeros(shape)[:, :64, :128], pages)
 
 
 @pytest.mark.parametrize(

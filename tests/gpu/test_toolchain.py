@@ -17,14 +17,15 @@ from pallas_kernels.gpu import compiler, driver, plugin, unstable
 from pallas_kernels.gpu.devices import H100
 from tests import offline
 from tests.calls import CALLS
+from tests.forks import run_forked
 from tests.kda.support import assert_close
-from tests.support import ON_GPU, REFERENCE, Ops, assert_same, random_scores, run_python, stable_top_k
+from tests.support import ON_GPU, REFERENCE, Ops, assert_same, random_scores, stable_top_k
 
 STUBBED = pytest.mark.skipif(ON_GPU, reason="the stub driver stands in for a GPU")
 
 
 def stubbed(scenario, **environment):
-    return run_python("-m", "tests.gpu.stubbed", scenario, JAX_PLATFORMS="cpu", **environment)
+    return run_forked("tests.gpu.stubbed", scenario, **environment)
 
 
 @STUBBED

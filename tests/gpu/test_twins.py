@@ -100,9 +100,8 @@ def watch():
 
 def test_the_watched_calls_reach_every_operation_and_every_twin():
     modules = [compile(path.read_text(), str(path), "exec") for path in ptx_digests.MODULES]
-    functions = [
-        x for module in modules for x in _functions(module) if not x.co_name.lstrip("_")[0].isupper()
-    ]  # No types.
+    is_type = lambda code: code.co_name.lstrip("_")[0].isupper()  # noqa: E731
+    functions = [x for module in modules for x in _functions(module) if not is_type(x)]
     assert len(functions) > 100
     missed = {(x.co_filename, x.co_firstlineno, x.co_name) for x in functions} - watch()[0]
     assert not missed, f"add a call to `_calls` that reaches {sorted(missed)}"
