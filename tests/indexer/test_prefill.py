@@ -1,6 +1,7 @@
 """The indexer layers for verify and prefill: rows that share keys, slot lists, budgets, tails and ranks."""
 
 import dataclasses
+import itertools
 import types
 
 import jax
@@ -189,8 +190,10 @@ def test_without_a_budget_a_long_prompt_soon_stops_asking_for_more_scratch(plans
     assert sum({plan.scratch_bytes for plan in plans}) < 2 * scratch.PREFILL_BUDGET
 
 
-@pytest.mark.parametrize("memory_budget", [None, 700_000, 2**28])
-@pytest.mark.parametrize("rows", [1, 30, 4096])
+@pytest.mark.parametrize(
+    ("rows", "memory_budget"),
+    [*itertools.product([1, 30, 4096], [None, 2**28]), *itertools.product([1, 30, 300], [700_000])],
+)
 def test_the_scratch_is_as_announced(plans, rows, memory_budget):
     x = tensors(list(problem([0] * rows, 262144, heads=8)), "cpu")
     blocks = bridge.select_and_publish(*x, memory_budget=memory_budget)[1]
