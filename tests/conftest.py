@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import gc
 import os
 import tempfile
 
@@ -43,10 +42,6 @@ def pytest_configure(config):
     if not ON_GPU:  # The workers share the compiled references, and the next run finds them.
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-
-
-def pytest_sessionfinish():
-    gc.freeze()  # Or pytest and Python would each search all that was ever traced for garbage, just before exiting.
 
 
 def pytest_terminal_summary(terminalreporter, exitstatus, config):
