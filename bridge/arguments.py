@@ -1,7 +1,7 @@
 """Walks an op's arguments, which hold tensors directly, in records or in tuples."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -21,27 +21,27 @@ _TENSOR = torch.Tensor
 _RECORDS = frozenset(x for x in vars(records).values() if dataclasses.is_dataclass(x))
 
 
-def outline(values: Iterable[Any], key: list[object], tensors: list[torch.Tensor], numbers: list[int]) -> None:
-    """Appends each tensor and int to its list, and all else, with its place, to `key`. Runs on every call."""
+def outline(values: Collection[Any], key: list[object], tensors: list[torch.Tensor], numbers: list[int]) -> None:
+    """Appends each tensor and int to its list, and every type and all other values to `key`. Runs on every call."""
+    key += map(type, values)
     for x in values:
+        if x is None:
+            continue
         if (kind := type(x)) is _TENSOR:
             tensors.append(x)
-        elif x is None:
-            key.append(len(tensors))
         elif kind is int:
-            key += len(tensors), kind
             numbers.append(x)
+        elif kind is bool or kind is str:  # Only to spare them the slower tests.
+            key.append(x)
         elif kind in _RECORDS:
-            key += len(tensors), kind
             outline(x.__dict__.values(), key, tensors, numbers)
         elif kind is tuple:
-            key += len(tensors), kind, len(x)
+            key.append(len(x))
             outline(x, key, tensors, numbers)
         elif isinstance(x, _TENSOR):
-            key += len(tensors), kind
             tensors.append(x)
         else:
-            key += len(tensors), kind, x
+            key.append(x)
 
 
 def torch_dtype(dtype: torch.dtype | DTypeLike) -> torch.dtype:

@@ -111,14 +111,22 @@ def _through_custom_op(op: Op, given: dict[str, Any]) -> Any:
 
 
 def run[Call](op: Op[Call], record: Call, out: object, implementation: Implementation, copy: bool) -> Any:
-    return call(op, dict(members(record), out=out, implementation=implementation, copy=copy))
+    if torch.compiler.is_compiling() or runtime.is_watched():
+        return _through_custom_op(op, dict(members(record), out=out, implementation=implementation, copy=copy))
+    given = record.__dict__.copy()
+    given["out"], given["implementation"], given["copy"] = out, implementation, copy
+    return _eagerly(op, given, [op, forced_target.get(), _coarse.get()])
 
 
 def call(op: Op, given: dict[str, Any]) -> Any:
-    """`given` has `out`, `implementation` and `copy` too. A kind of call that has been seen before is not checked."""
+    """`run`, with the arguments by keyword and in any order. They include `out`, `implementation` and `copy`."""
     if torch.compiler.is_compiling() or runtime.is_watched():
         return _through_custom_op(op, given)
-    outline: list[object] = [op, forced_target.get(), _coarse.get(), *given]
+    return _eagerly(op, given, [op, forced_target.get(), _coarse.get(), *given])
+
+
+def _eagerly(op: Op, given: dict[str, Any], outline: list[object]) -> Any:
+    """A kind of call that has been seen before is not checked."""
     tensors: list[torch.Tensor] = []
     numbers: list[int] = []
     arguments.outline(given.values(), outline, tensors, numbers)
@@ -158,6 +166,9 @@ class Frontend:
 
     implementation: Implementation
     copy: bool
+
+    def run[Call](self, op: Op[Call], record: Call, out: object = None, /) -> Any:
+        return run(op, record, out, self.implementation, self.copy)
 
     def call(self, op: Op, /, **given: object) -> Any:
         return call(op, dict(given, implementation=self.implementation, copy=self.copy))

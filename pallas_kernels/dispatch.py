@@ -137,6 +137,9 @@ class Frontend:
 
     implementation: Implementation
 
+    def run[Call](self, op: Op[Call], record: Call, out: None = None, /) -> Any:
+        return run(op, record, self.implementation)
+
     def call(self, op: Op, /, **arguments: Any) -> Any:
         del arguments["out"]
         return call(op, self.implementation, **arguments)

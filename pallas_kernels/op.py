@@ -116,19 +116,18 @@ def no_results(empty: Empty, /, *_: object, **__: object) -> None:
 
 
 class Frontend(Protocol):
-    """JAX or torch, for a function that runs several ops with collectives between them. Arguments include `out`."""
+    """JAX or torch, for a function that runs several ops with collectives between them."""
 
-    def call(self, op: Op[Any], /, **given: object) -> Any: ...
+    def run[Call](self, op: Op[Call], record: Call, out: Any = None, /) -> Any: ...
+
+    def call(self, op: Op[Any], /, **given: object) -> Any:
+        """`run`, with the arguments by keyword. Here and in `describe` they include `out`."""
 
     def describe(self, op: Op[Any], given: dict[str, Any], /) -> dict[str, Any]:
         """The arguments with `Buffer`s for arrays."""
 
     def deliver(self, out: Any, results: Any, /) -> Any:
         """Copies the results into `out`, if there is one."""
-
-
-def run[Call](frontend: Frontend, op: Op[Call], call: Call, out: object = None) -> Any:
-    return frontend.call(op, **members(call), out=out)
 
 
 def checked[Call](frontend: Frontend, op: Op[Call], call: Call, out: object) -> Call:

@@ -10,7 +10,7 @@ from pallas_kernels.blocks import config, merge, op
 from pallas_kernels.blocks.scoring import Scorer, check_heads, check_world
 from pallas_kernels.blocks.shard import DIM
 from pallas_kernels.gpu.buffer import Buffer
-from pallas_kernels.op import Frontend, checked, fill, members, run
+from pallas_kernels.op import Frontend, checked, fill, members
 from pallas_kernels.ranks import Ranks
 
 _BYTES_PER_US = 3.0e6
@@ -62,9 +62,9 @@ def select(
         name = "split" if splitting.split else "replicas"
         raise ValueError(f"{name} needs ranks: pass axis_name, or group from torch")
     if ranks is None or not _splits(checked(frontend, op.SELECT_BLOCKS, call, out), ranks, splitting):
-        return run(frontend, op.SELECT_BLOCKS, call, out)
+        return frontend.run(op.SELECT_BLOCKS, call, out)
     rank, world, replicas = ranks.rank, ranks.world, splitting.replicas
     changes = dict(q=ranks.all_gather(call.q), rank=rank, world=world, replicas=replicas, skip_up_to=call.k)
-    scores = run(frontend, op.BLOCK_SCORES, fill(op.BlockScores, members(call) | changes))
-    best = run(frontend, op.LOCAL_BEST_BLOCKS, op.LocalBestBlocks(scores, call.k, rank, world, replicas))
-    return run(frontend, op.MERGE_BEST_BLOCKS, op.MergeBestBlocks(ranks.all_to_all(best)), out)
+    scores = frontend.run(op.BLOCK_SCORES, fill(op.BlockScores, members(call) | changes))
+    best = frontend.run(op.LOCAL_BEST_BLOCKS, op.LocalBestBlocks(scores, call.k, rank, world, replicas))
+    return frontend.run(op.MERGE_BEST_BLOCKS, op.MergeBestBlocks(ranks.all_to_all(best)), out)

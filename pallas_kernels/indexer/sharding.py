@@ -6,15 +6,15 @@ from typing import Any
 import jax
 
 from pallas_kernels.indexer.layer import Layer
-from pallas_kernels.op import Frontend, Op, checked, run
+from pallas_kernels.op import Frontend, Op, checked
 from pallas_kernels.ranks import Ranks
 
 
 def select[Call: Layer](frontend: Frontend, op: Op[Call], call: Call, ranks: Ranks | None, out: object = None) -> Any:
     if ranks is None:
-        return run(frontend, op, call, out)
+        return frontend.run(op, call, out)
     rows = checked(frontend, op, call, out).q.shape[0]  # Every rank raises alike, before any collective.
-    mine = run(frontend, op, dataclasses.replace(call, rank=ranks.rank, world=ranks.world))
+    mine = frontend.run(op, dataclasses.replace(call, rank=ranks.rank, world=ranks.world))
 
     def gather(wanted: object, part: jax.Array) -> jax.Array | None:
         return None if wanted is None else ranks.all_gather(part).reshape(-1, part.shape[1])[:rows] if rows else part
