@@ -4,17 +4,21 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from bench import growth, inputs
+from bench import cliffs, growth, inputs
 from bench.blocks import cases as blocks
 from bench.fp4 import writer
 from bench.indexer import cases as indexer
-from bench.indexer import prefill
+from bench.indexer import prefill, strongest
 from bench.kda import cases as kda
 from bench.task import Case
 from bench.topk import cases as topk
 
 GROUPS: dict[str, Callable[..., Case]] = {
     "step": indexer.step,
+    "dense layer": strongest.decode,
+    "dense layer, by data": strongest.by_data,
+    "dense layer, apart": strongest.apart,
+    "dense prefill": prefill.dense,
     "fp4": indexer.fp4,
     "ragged": indexer.ragged,
     "prefill": prefill.one_request,
@@ -32,6 +36,7 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "kda ring": kda.ring,
     "kda commit": kda.commit,
     "kda decode": kda.decode,
+    "cliffs": cliffs.cliff,
     "growth": growth.kernels,
     "growth in XLA": growth.dequantize,
 }
@@ -51,6 +56,14 @@ def all_cases() -> list[Key]:
 
     cases = grid("step", requests=(1, 32), context=(4096, 131072), capacity=(inputs.CAPACITY, 2**20 + 128))
     cases += grid("step", requests=[7], context=[50001], capacity=[inputs.CAPACITY])
+    contexts = 4096, 32768, 131072
+    cases += grid("dense layer", heads=(32, 64), drafts=(1, 2), requests=(1, 32, 128), context=contexts)
+    for heads, drafts, requests in ((32, 1, 32), (64, 2, 32), (32, 6, 8)):
+        shape = dict(heads=[heads], drafts=[drafts], requests=[requests], context=[131072])
+        cases += grid("dense layer, by data", **shape, data=strongest.DATA)
+    for heads, drafts in ((32, 1), (64, 2)):
+        cases += grid("dense layer, apart", heads=[heads], drafts=[drafts], requests=(1, 32), context=contexts[::2])
+    cases += grid("dense prefill", heads=(32, 64), context=(4096, 8192, 32768, 131072))
     for heads, (rows, requests) in itertools.product((32, 64), ((1, 1), (4, 4), (4, 1), (32, 32))):
         cases += grid("fp4", heads=[heads], rows=[rows], requests=[requests], context=(4096, 16384, 131072, 200000))
     for rows, requests, context in ((8, 8, 131072), (48, 8, 131072), (15, 3, 50000)):
@@ -69,6 +82,9 @@ def all_cases() -> list[Key]:
         (64, 3000, 3008),
         (512, 3, 1000000),
         (2048, 12, 40000),
+        (64, 1, 151936),
+        (64, 32, 151936),
+        (64, 256, 151936),
     ):
         cases += grid(other, k=[k], rows=[rows], length=[length], scores=["normal"])
     keys = tuple(blocks.DTYPES)
@@ -84,6 +100,7 @@ def all_cases() -> list[Key]:
     cases += grid("kda ring", state=states, tokens=[8], batch=batches)
     cases += grid("kda commit", scratch=("snapshots", "ring"), state=states, batch=(8, 128))
     cases += grid("kda decode", state=states, batch=batches)
+    cases += grid("cliffs", call=cliffs.CLIFFS)
     sizes = list(growth.SIZES)
     cases += grid("growth", op=growth.WITH_CONTEXT, size=sizes) + grid("growth", op=growth.WITHOUT, size=sizes[:2])
     return cases + grid("growth in XLA", op=["dequantize_fp4"], size=sizes[:2])

@@ -29,7 +29,8 @@ def nearly_all_equal(got: torch.Tensor, want: torch.Tensor) -> bool:
 
 def mostly_shared(got: torch.Tensor, want: torch.Tensor) -> bool:
     """For a peer's selection, which may differ among the ties at the cut."""
-    return bool((got[:, :, None] == want[:, None, :]).any(2).float().mean() >= 0.9)
+    apart = torch.arange(len(got), device=got.device)[:, None] << 32
+    return bool(torch.isin(got + apart, want + apart).float().mean() >= 0.9)
 
 
 def compact(scores: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
@@ -48,13 +49,13 @@ def dense_scores(x: Layer) -> torch.Tensor:
     return scores
 
 
-def slots(x: Layer, scores: torch.Tensor, blocks: torch.Tensor | None = None) -> torch.Tensor:
+def slots(x: Layer, scores: torch.Tensor, blocks: torch.Tensor | None = None, k: int = K) -> torch.Tensor:
     """What a layer must select, given its scores."""
     if blocks is not None:
         listed = torch.zeros(len(scores), x.capacity // 8 + 1, dtype=torch.bool, device="cuda")
         listed.scatter_(1, blocks.long() + 1, True)
         scores = scores.masked_fill(~listed[:, 1:].repeat_interleave(8, 1), -math.inf)
-    positions, table = stable_top_k(scores, K).long(), x.tokens
+    positions, table = stable_top_k(scores, k).long(), x.tokens
     return torch.where(positions >= 0, table.slots[x.requests[:, None], positions * table.ratio] // table.ratio, -1)
 
 

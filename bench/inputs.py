@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 import pallas_kernels as pk
+from bench import keys
 from pallas_kernels.gpu.pytree import pytree
 
-PAGE, CAPACITY, K, CANDIDATES = 64, 262144, 512, 2048
+PAGE, CAPACITY, K, CANDIDATES = keys.PAGE, 262144, 512, 2048
 
 
 @pytree
@@ -24,6 +25,8 @@ class Layer:
     row_pages: Any
     """The page table with a line per row, which SGLang's selectors take."""
     lengths: Any
+    fp8_cache: Any = None
+    """The same keys for DeepGEMM, if they were asked for."""
 
     @property
     def requests(self) -> Any:
@@ -38,32 +41,44 @@ class Layer:
         return int(self.pages.pages.shape[1] * PAGE)
 
     def with_new_queries(self) -> "Layer":
-        return dataclasses.replace(self, q=torch.randn_like(self.q), weights=0.1 * torch.randn_like(self.weights))
+        q, weights = keys.queries(*self.weights.shape)
+        return dataclasses.replace(self, q=q, weights=weights)
 
 
-def layer(heads: int, contexts: Sequence[int], rows_each: int = 1, ratio: int = 1, capacity: int = CAPACITY) -> Layer:
-    """Shuffled pages of random keys with scales near 1. A request's rows see one key fewer each."""
+def layer(
+    heads: int,
+    contexts: Sequence[int],
+    rows_each: int = 1,
+    ratio: int = 1,
+    capacity: int = CAPACITY,
+    *,
+    outliers: int = keys.USUAL_OUTLIERS,
+    in_fp8_too: bool = False,
+) -> Layer:
+    """Shuffled pages of `keys`. A request's rows see one key more each, and its last sees them all."""
+    stock = keys.stock(outliers)
     with torch.device("cuda"):
-        keys = torch.tensor(contexts, dtype=torch.int32) // ratio
-        used = torch.arange(capacity // ratio // PAGE) * PAGE < keys[:, None]
-        count = sum(-(-(context // ratio) // PAGE) for context in contexts)
-        cache = torch.randint(256, (count, 68 * PAGE), dtype=torch.uint8)
-        cache[:, 64 * PAGE :].random_(125, 129)
-        pages = torch.zeros(used.shape, dtype=torch.int32).masked_scatter(
-            used, torch.randperm(count, dtype=torch.int32)
-        )
+        lengths = torch.tensor(contexts, dtype=torch.int32) // ratio
+        used = torch.arange(capacity // ratio // PAGE) * PAGE < lengths[:, None]
+        places = torch.randperm(sum(-(-(context // ratio) // PAGE) for context in contexts), dtype=torch.int32)
+        contents = (places.argsort() + torch.randint(len(stock), ())) % len(stock)
+        pages = torch.zeros(used.shape, dtype=torch.int32).masked_scatter(used, places)
         slots = (pages[..., None] * PAGE * ratio + torch.arange(PAGE * ratio, dtype=torch.int32)).flatten(1)
         row = torch.arange(len(contexts) * rows_each)
-        requests = row // rows_each
-        return Layer(
-            torch.empty(len(row), heads, 128, dtype=torch.bfloat16),
-            torch.empty(len(row), heads, dtype=torch.bfloat16),
-            cache,
-            pk.PageTable(pages, PAGE, requests, ratio),
-            pk.TokenTable(slots, requests, ratio),
-            pages[requests],
-            (keys[requests] - row % rows_each).int(),
-        ).with_new_queries()
+    requests = row // rows_each
+    return Layer(
+        *keys.queries(len(row), heads),
+        _gather(stock, contents),
+        pk.PageTable(pages, PAGE, requests, ratio),
+        pk.TokenTable(slots, requests, ratio),
+        pages[requests],
+        (lengths[requests] - (rows_each - 1 - row % rows_each)).int(),
+        _gather(keys.stock_in_fp8(outliers), contents) if in_fp8_too else None,
+    )
+
+
+def _gather(stock: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
+    return stock.view(torch.int64)[pages].view(torch.uint8)
 
 
 def step(requests: int, context: int, capacity: int = CAPACITY) -> list[Layer]:
@@ -82,6 +97,10 @@ def scores(rows: int, length: int, kind: str) -> torch.Tensor:
     normal = torch.randn(rows, length, device="cuda")
     if kind == "low":  # Under twenty distinct values.
         return (1 + 0.01 * normal).bfloat16().float()
+    if kind == "masked":  # Fewer are left than any k, so the cut is among the masked.
+        return normal.masked_fill(torch.rand_like(normal) > 40 / length, -torch.inf)
+    if kind == "relu":  # Likewise among the zeros.
+        return (normal - normal[0].topk(40).values[-1]).relu()
     if kind == "rising":
         return torch.linspace(512, 2560, length, device="cuda").repeat(rows, 1)
     return torch.full_like(normal, 0.1) if kind == "equal" else normal

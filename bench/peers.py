@@ -1,5 +1,6 @@
-"""SGLang 1.0.1's kernels, called as its Hopper decode path calls them. Every function imports what it needs."""
+"""SGLang 1.0.1's kernels and DeepGEMM's, called as SGLang does on Hopper. Every function imports what it needs."""
 
+import functools
 import importlib
 import importlib.util
 from typing import Any
@@ -20,6 +21,14 @@ def can_run(contender: str) -> bool:
 
 def module(name: str) -> Any:
     return importlib.import_module(f"sglang.kernels.ops.attention.{name}")
+
+
+@functools.cache
+def deep_gemm() -> Any:
+    """With dependent launch on. Some of its wheels do not export the switch."""
+    package = importlib.import_module("deep_gemm")
+    package._C.set_pdl(True)
+    return package
 
 
 def scores(x: Layer, mask: torch.Tensor | None = None, rows_each: int = 1) -> Any:

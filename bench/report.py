@@ -5,6 +5,8 @@ import re
 import statistics
 from typing import Any
 
+from bench.timing import PEAK_TFLOPS
+
 type Record = dict[str, Any]
 """`group`, `params`, `task`, `floor_us`, `us` by contender, and the `host_us` of our torch call outside a graph.
 
@@ -50,6 +52,8 @@ def _extras(record: Record, section: list[Record]) -> dict[str, Any]:
         usual = next(x for x in section if x["params"]["op"] == record["params"]["op"])
         work, time = record["floor_us"] / usual["floor_us"], record["us"]["ours"] / usual["us"]["ours"]
         return {"work": f"{work:.1f}x", "time": f"{time:.1f}x"} | extras
+    if record["task"] == "cliffs":
+        return {"awkward / ordinary": f"{record['us']['ours'] / record['us']['ours, ordinary']:.2f}x"}
     return ({"our TFLOP/s": record["tflops"]} if "tflops" in record else {}) | extras
 
 
@@ -85,6 +89,9 @@ def as_markdown(results: Results) -> str:
         "",
         ", ".join(f"{name} {value}" for name, value in results["machine"].items() if name != "gpu") + ".",
         "Written by `python -m bench`. The speed-up is that of `ours` over the fastest other contender in its row.",
+        "The rated dense peaks are "
+        + " and ".join(f"{n:,} TFLOP/s in {kind}" for kind, n in PEAK_TFLOPS.items())
+        + ".",
     ]
     for title, records in sections.items():
         lines += ["", f"## {title}", "", *_table(records)]

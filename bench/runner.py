@@ -52,7 +52,7 @@ def _for_jax(task: Task, input_sets: list[Any]) -> list[Any]:
 
 def _chain_length(group: str, name: str, sets: int) -> int:
     """One call is enough if it takes milliseconds: a prefill, or a step of XLA's sorts, which compile slowly."""
-    return 1 if group.startswith("prefill") or (group == "step" and not name.startswith("ours")) else min(sets, 8)
+    return 1 if "prefill" in group or (group == "step" and not name.startswith("ours")) else min(sets, 8)
 
 
 def _set_count(tasks: dict[str, Task]) -> int:

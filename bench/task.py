@@ -29,7 +29,7 @@ class Task:
 
     @property
     def floor_us(self) -> float:
-        return max(self.least_bytes / timing.BYTES_PER_US, self.flops / timing.FLOPS_PER_US)
+        return max(self.least_bytes / timing.BYTES_PER_US, self.flops / (1e6 * timing.PEAK_TFLOPS["INT8"]))
 
 
 type Case = tuple[Callable[[], Any], dict[str, Task]]

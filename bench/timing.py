@@ -13,8 +13,8 @@ from pallas_kernels import bridge
 
 BYTES_PER_US = 3.0e6
 """What a device-to-device copy reaches on an H100 SXM; the memory floor is bytes over this."""
-FLOPS_PER_US = 989e6
-"""Its rated dense BF16 peak."""
+PEAK_TFLOPS = {"BF16": 989, "INT8": 1979}
+"""Its rated dense peaks, and an H200's."""
 
 _flush = jax.jit(lambda x: x.sum())
 

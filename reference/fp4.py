@@ -27,6 +27,10 @@ def dequantize_fp4(payload: jax.Array, scales: jax.Array) -> jax.Array:
     return values.reshape(*scales.shape[:-1], 128).astype(jnp.bfloat16)
 
 
+def queries(q: jax.Array, scales: jax.Array | None) -> jax.Array:
+    return q if scales is None else dequantize_fp4(q, scales)
+
+
 def locate(
     cache: jax.Array, slots: jax.Array, layer: int | jax.Array | None
 ) -> tuple[jax.Array, jax.Array, tuple[Any, ...], tuple[Any, ...]]:
@@ -88,7 +92,8 @@ def fp4_scores(
     layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
 ) -> jax.Array:
     lengths = tables.visible_keys(table, lengths, positions)
     seen = dense_positions(table, lengths) if candidates is None else candidate_positions(candidates, lengths)
-    return scores_at(q, weights, cache, tables.slots_of(table, seen), layer)[0]
+    return scores_at(queries(q, q_scales), weights, cache, tables.slots_of(table, seen), layer)[0]

@@ -10,6 +10,8 @@ from pallas_kernels.records import Selection, Table
 from pallas_kernels.reference import fp4, tables
 from pallas_kernels.reference.topk import best, ordinals
 
+_BY_ROW = "q", "q_scales", "weights", "candidates"
+
 
 def _publish(order: jax.Array, lengths: jax.Array, count: int) -> jax.Array:
     rows, width = order.shape
@@ -52,10 +54,11 @@ def select_dense(
     layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
     memory_budget: int | None = None,
 ) -> Selection[jax.Array]:
     lengths = tables.visible_keys(table, lengths, positions)
-    return _select(q, weights, cache, table, fp4.dense_positions(table, lengths), k, layer)[0]
+    return _select(fp4.queries(q, q_scales), weights, cache, table, fp4.dense_positions(table, lengths), k, layer)[0]
 
 
 def select_and_publish(
@@ -71,10 +74,13 @@ def select_and_publish(
     layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
     memory_budget: int | None = None,
 ) -> tuple[Selection[jax.Array], jax.Array]:
     lengths = tables.visible_keys(table, lengths, positions)
-    selection, order = _select(q, weights, cache, table, fp4.dense_positions(table, lengths), k, layer)
+    selection, order = _select(
+        fp4.queries(q, q_scales), weights, cache, table, fp4.dense_positions(table, lengths), k, layer
+    )
     return selection, _publish(order, lengths, num_candidates)
 
 
@@ -92,13 +98,14 @@ def select_from_candidates(
     layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
     memory_budget: int | None = None,
 ) -> Selection[jax.Array]:
     assert candidates is not None
     blocks = jnp.sort(candidates)
     blocks = blocks.at[:, 1:].set(jnp.where(blocks[:, 1:] == blocks[:, :-1], -1, blocks[:, 1:]))
     seen = fp4.candidate_positions(blocks, tables.visible_keys(table, lengths, positions))
-    return _select(q, weights, cache, table, seen, k, layer)[0]
+    return _select(fp4.queries(q, q_scales), weights, cache, table, seen, k, layer)[0]
 
 
 def for_rank(select: Callable[..., Any]) -> Callable[..., Any]:
@@ -117,7 +124,7 @@ def for_rank(select: Callable[..., Any]) -> Callable[..., Any]:
             share = -(-len(lengths) // world)
             rows = rank * share + jnp.arange(share)
             table, lengths = tables.of_rows(table, rows), jnp.where(rows < len(lengths), lengths[rows], 0)
-            arguments |= {name: arguments[name][rows] for name in ("q", "weights", "candidates") if name in arguments}
+            arguments |= {name: arguments[name][rows] for name in _BY_ROW if arguments.get(name) is not None}
         return select(table=table, lengths=lengths, **arguments)
 
     return part

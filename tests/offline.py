@@ -104,7 +104,7 @@ CASES = {
     "scores_48_heads": (pk.fp4_scores, *layer(32, 48)),
     "scores_48_heads_by_token": (pk.fp4_scores, *layer(32, 48, tokens=True)),
     "scores_64_heads": (pk.fp4_scores, *layer(32, 64)),
-    "scores_64_heads_by_token": (pk.fp4_scores, *layer(32, 64, tokens=True)),
+    "scores_64_heads_by_token": (pk.fp4_scores, *layer(16, 64, tokens=True)),
     "dense": (pk.select_dense, *layer(32, tokens=True)),
     "source": (pk.select_and_publish, *layer(1)),
     "consumer": (pk.select_from_candidates, *layer(1), shaped("int32", 1, 2048)),

@@ -162,6 +162,9 @@ def _fp4_inputs(d):
     payload[..., ~seen, :] = scales[..., ~seen, :] = 0xFF
     cache = np.concatenate([x.reshape(*layers, 4096 // page, -1) for x in (payload, scales)], -1)
     q, weights = d.grid_values((rows, heads, 128), 8, BF16), d.grid_values((rows, heads), 8, d.one(BF16, F32))
+    if d.one(False, False, True):  # Packed, and no larger than the others, so that the sums stay exact.
+        q = d.rng.integers(0, 256, (rows, heads, 64), np.uint8)
+        options["q_scales"] = d.rng.choice(np.uint8([124, 125]), (rows, heads, 4))
     return dict(q=q, weights=weights, cache=cache, table=table, **options), capacity
 
 

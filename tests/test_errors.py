@@ -20,6 +20,8 @@ def zeros(*shape, dtype=np.int32):
         (dict(q=X.q.astype(np.int32)), r"q must be bfloat16 .* \[rows, heads, 128\], got int32 .*; cast it to bf"),
         (dict(q=X.q[..., :64]), r"q must be .*, got bfloat16 \[2, 32, 64\]"),
         (dict(q=zeros(2, 72, 128, dtype=BF16)), "q must have from 1 to 64 heads, got 72"),
+        (dict(q_scales=zeros(2, 32, 4, dtype=np.uint8)), r"q, with q_scales, must be uint8 \[rows, heads, 64\]"),
+        (dict(q=zeros(2, 32, 64, dtype=np.uint8), q_scales=zeros(2, 32)), r"q_scales must be uint8 \[2, 32, 4\]"),
         (dict(weights=X.weights[:1]), r"weights must be .* \[2, 32\], got bfloat16 \[1, 32\]"),
         (dict(cache=X.cache[:, :-68].copy()), r"cache must have pages of 68 \* P bytes"),
         (dict(cache=X.cache.view(np.int8)), "cache must be uint8 .* view it as that"),

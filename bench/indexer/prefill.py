@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-import importlib
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 import pallas_kernels as pk
-from bench import checks, inputs, peers
+from bench import checks, inputs, keys, peers
+from bench.indexer.strongest import KS, PEER
 from bench.inputs import CANDIDATES, PAGE, K, Layer
 from bench.task import Call, Case, Task
 from pallas_kernels import bridge
@@ -18,12 +18,9 @@ _HEADS, _BUDGET = 32, 2**28
 _SAMPLE = slice(5, None, 97)
 
 
-def _chunk(rows: int, requests: int, context: int) -> Layer:
-    """The last `rows / requests` tokens of each request, with queries on the FP4 grid, as the model has them."""
-    each = rows // requests
-    x = inputs.layer(_HEADS, [context] * requests, each, capacity=-(-context // PAGE) * PAGE)
-    q = bridge.dequantize_fp4(*bridge.quantize_fp4(x.q)).clone()
-    return dataclasses.replace(x, q=q, lengths=x.lengths.view(requests, each).flip(1).flatten())
+def _chunk(rows: int, requests: int, context: int, heads: int = _HEADS) -> Layer:
+    """The last `rows / requests` tokens of each request."""
+    return inputs.layer(heads, [context] * requests, rows // requests, capacity=-(-context // PAGE) * PAGE)
 
 
 def _sampled(x: Layer) -> Layer:
@@ -34,48 +31,64 @@ def _sampled(x: Layer) -> Layer:
     return dataclasses.replace(x, q=q, weights=weights, pages=pages, tokens=tokens, lengths=lengths)
 
 
-def _check(x: Layer, name: str, got: torch.Tensor, blocks: torch.Tensor | None = None) -> bool:
+def _check(x: Layer, name: str, got: torch.Tensor, blocks: torch.Tensor | None = None, k: int = K) -> bool:
     """Peers give positions, and we give slots too."""
     some = _sampled(x)
-    want = checks.slots(some, checks.dense_scores(some), None if blocks is None else blocks[_SAMPLE])
+    want = checks.slots(some, checks.dense_scores(some), None if blocks is None else blocks[_SAMPLE], k)
     if name.startswith("ours"):
         return torch.equal(got[_SAMPLE], want)
     return checks.mostly_shared(torch.where(got[_SAMPLE] >= 0, x.tokens.slots[0, got[_SAMPLE].long()], -1), want)
 
 
-def _flops(rows: int, requests: int, context: int) -> float:
-    return 2 * 128 * _HEADS * rows * (context - (rows // requests - 1) / 2)
+def _flops(rows: int, requests: int, context: int, heads: int = _HEADS) -> float:
+    return 2 * 128 * heads * rows * (context - (rows // requests - 1) / 2)
 
 
-def _peer_top_k(scores: torch.Tensor, lengths: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
-    out = torch.empty(len(scores), K, dtype=torch.int32, device="cuda")
+def _peer_top_k(scores: torch.Tensor, lengths: torch.Tensor, zeros: torch.Tensor, k: int = K) -> torch.Tensor:
+    out = torch.empty(len(scores), k, dtype=torch.int32, device="cuda")
     peers.module("dsv4.topk").topk_transform_ragged_v2(scores, lengths, out_offsets=zeros, out_indices=out)
     return out
 
 
-def _peer_dense(x: Any) -> torch.Tensor:
+def _for_peers(layer: Layer) -> SimpleNamespace:
+    """They are given their keys gathered and widened, and their queries in FP8, free of charge."""
+    x = SimpleNamespace(
+        layer=layer, keys=keys.values(layer.cache[layer.pages.pages[0].long()]), zeros=0 * layer.lengths
+    )
+    x.fp8_q, x.fp8_keys = layer.q.to(torch.float8_e4m3fn), x.keys.to(torch.float8_e4m3fn)
+    x.key_scales, x.fp32_weights = torch.ones(len(x.keys), device="cuda"), layer.weights.float()
+    return x
+
+
+def _peer_dense(x: Any, k: int = K) -> torch.Tensor:
     arguments = x.fp8_q, (x.fp8_keys, x.key_scales), x.fp32_weights, x.zeros, x.layer.lengths
-    return _peer_top_k(importlib.import_module("deep_gemm").fp8_mqa_logits(*arguments), x.layer.lengths, x.zeros)
+    return _peer_top_k(peers.deep_gemm().fp8_mqa_logits(*arguments), x.layer.lengths, x.zeros, k)
 
 
 def _peer_consumer(x: Any) -> torch.Tensor:
     return _peer_top_k(peers.bf16_candidate_scores(x.layer, x.keys, x.blocks), x.columns, x.zeros)
 
 
+def dense(heads: int, context: int, rows: int = 4096) -> Case:
+    def task(k: int) -> Task:
+        calls: dict[str, Call] = {
+            "ours": lambda x: bridge.select_dense(*x.layer.arguments(), k=k, rows_per_request=rows).slots,
+            PEER: functools.partial(_peer_dense, k=k),
+        }
+        least_bytes, flops = 68 * context + rows * (258 * heads + 4 * k), _flops(rows, 1, context, heads)
+        return Task(least_bytes, calls, lambda x, name, got: _check(x.layer, name, got, k=k), flops=flops)
+
+    return lambda: _for_peers(_chunk(rows, 1, context, heads)), {f"dense prefill, k = {k}": task(k) for k in KS}
+
+
 def one_request(rows: int, context: int) -> Case:
-    """SGLang is given its keys gathered and widened, and its queries in FP8, free of charge."""
     hint: dict[str, Any] = dict(rows_per_request=rows)
 
     def make() -> SimpleNamespace:
-        layer = _chunk(rows, 1, context)
-        slots, pages = layer.tokens.slots[0, :context].long(), layer.cache[layer.pages.pages[0].long()]
-        parts = pages[:, : 64 * PAGE].reshape(-1, 64), pages[:, 64 * PAGE :].reshape(-1, 4)
-        x = SimpleNamespace(layer=layer, keys=bridge.dequantize_fp4(*parts).clone(), zeros=0 * layer.lengths)
-        x.listed = pk.SlotList(slots, x.zeros, layer.capacity)
+        x = _for_peers(layer := _chunk(rows, 1, context))
+        x.listed = pk.SlotList(layer.tokens.slots[0, :context].long(), x.zeros, layer.capacity)
         x.blocks = bridge.select_and_publish(*layer.with_new_queries().arguments(), **hint)[1]
         x.columns = 8 * ((x.blocks >= 0).sum(1, dtype=torch.int32) - 1) + (layer.lengths - 1) % 8 + 1
-        x.fp8_q, x.fp8_keys = layer.q.to(torch.float8_e4m3fn), x.keys.to(torch.float8_e4m3fn)
-        x.key_scales, x.fp32_weights = torch.ones(len(x.keys), device="cuda"), layer.weights.float()
         return x
 
     def check_consumer(x: Any, name: str, got: torch.Tensor) -> bool:
@@ -90,7 +103,7 @@ def one_request(rows: int, context: int) -> Case:
         "ours": lambda x: bridge.select_dense(*x.layer.arguments(), **hint).slots,
         "ours, slot list": lambda x: bridge.select_dense(*listed(x), **hint).slots,
         "ours, as source": lambda x: bridge.select_and_publish(*x.layer.arguments(), **hint)[0].slots,
-        "sglang, DeepGEMM": _peer_dense,
+        PEER: _peer_dense,
     }
     consume: Any = functools.partial(bridge.select_from_candidates, is_sorted=True, **hint)
     consumer: dict[str, Call] = {

@@ -64,7 +64,7 @@ def prepare_fp4_queries(
     )
 
 
-@mirrors(api.fp4_scores, op.FP4_SCORES)
+@mirrors(api.fp4_scores, op.FP4_SCORES, later=("q_scales",))
 def fp4_scores(
     q: Tensor,
     weights: Tensor,
@@ -78,12 +78,13 @@ def fp4_scores(
     layer: int | Tensor | None = None,
     rows_per_request: int = 1,
     row_starts: Tensor | None = None,
+    q_scales: Tensor | None = None,
     implementation: Implementation = None,
     out: Tensor | None = None,
     copy: bool = False,
 ) -> Tensor:
     """Scores each row's visible keys: `bf16(sum over heads of bf16(relu(bf16(q . key)) * weight))`, as float32."""
     call = op.Fp4Scores(
-        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, candidates, fill
+        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, candidates, fill
     )
     return dispatch.run(op.FP4_SCORES, call, out, implementation, copy)

@@ -26,7 +26,7 @@ def best_candidates(
     )
 
 
-@mirrors(api.select_dense, op.SELECT_DENSE, results=2)
+@mirrors(api.select_dense, op.SELECT_DENSE, results=2, later=("q_scales",))
 def select_dense(
     q: Tensor,
     weights: Tensor,
@@ -39,6 +39,7 @@ def select_dense(
     layer: int | Tensor | None = None,
     rows_per_request: int = 1,
     row_starts: Tensor | None = None,
+    q_scales: Tensor | None = None,
     memory_budget: int | None = None,
     implementation: Implementation = None,
     out: Selection[Tensor | None] | None = None,
@@ -48,12 +49,14 @@ def select_dense(
     world: int | None = None,
 ) -> Selection[Tensor]:
     """A dense layer: each row's best `k` visible keys (at most 4096) by `fp4_scores`, whose arguments it takes."""
-    call = Layer(q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, k, memory_budget)
+    call = Layer(
+        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, k, memory_budget
+    )
     frontend = dispatch.Frontend(implementation, copy)
     return sharding.select(frontend, op.SELECT_DENSE, call, ranks.of(group, rank, world), out)
 
 
-@mirrors(api.select_and_publish, op.SELECT_AND_PUBLISH, results=3)
+@mirrors(api.select_and_publish, op.SELECT_AND_PUBLISH, results=3, later=("q_scales",))
 def select_and_publish(
     q: Tensor,
     weights: Tensor,
@@ -67,6 +70,7 @@ def select_and_publish(
     layer: int | Tensor | None = None,
     rows_per_request: int = 1,
     row_starts: Tensor | None = None,
+    q_scales: Tensor | None = None,
     memory_budget: int | None = None,
     implementation: Implementation = None,
     out: tuple[Selection[Tensor | None], Tensor] | None = None,
@@ -86,6 +90,7 @@ def select_and_publish(
         layer,
         rows_per_request,
         row_starts,
+        q_scales,
         k,
         memory_budget,
         num_candidates,
@@ -94,7 +99,7 @@ def select_and_publish(
     return sharding.select(frontend, op.SELECT_AND_PUBLISH, call, ranks.of(group, rank, world), out)
 
 
-@mirrors(api.select_from_candidates, op.SELECT_FROM_CANDIDATES, results=2)
+@mirrors(api.select_from_candidates, op.SELECT_FROM_CANDIDATES, results=2, later=("q_scales",))
 def select_from_candidates(
     q: Tensor,
     weights: Tensor,
@@ -109,6 +114,7 @@ def select_from_candidates(
     layer: int | Tensor | None = None,
     rows_per_request: int = 1,
     row_starts: Tensor | None = None,
+    q_scales: Tensor | None = None,
     memory_budget: int | None = None,
     implementation: Implementation = None,
     out: Selection[Tensor | None] | None = None,
@@ -128,6 +134,7 @@ def select_from_candidates(
         layer,
         rows_per_request,
         row_starts,
+        q_scales,
         k,
         memory_budget,
         candidates,

@@ -26,6 +26,17 @@ def _starts(counts: list[int], device: torch.device) -> Tensor:
     return offsets.to(device, non_blocking=True)
 
 
+def _queries(inputs: Any) -> dict[str, Tensor]:
+    """In decode the engine may have projected and packed them already, with a head's four scales in an int32."""
+    if packed := getattr(inputs, "index_q", None):
+        payload, scales, weights = packed
+        return dict(q=payload.view(torch.uint8), q_scales=scales[..., None].view(torch.uint8), weights=weights)
+    indexer = inputs.indexer
+    return dict(
+        q=indexer.queries(inputs.q_lora, inputs.freqs_cis, inputs.positions), weights=indexer.head_weights(inputs.x)
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Publication:
     """A source layer's candidates, which the engine holds unread."""
@@ -46,14 +57,10 @@ class _Layers:
     req_to_token: Tensor | None
 
     def _common(self, inputs: Any) -> dict[str, Any]:
-        """Queries that the engine has packed for DeepGEMM are left unused."""
-        indexer = inputs.indexer
-        return dict(
-            q=indexer.queries(inputs.q_lora, inputs.freqs_cis, inputs.positions),
-            weights=indexer.head_weights(inputs.x),
+        return _queries(inputs) | dict(
             cache=self.pool.get_index_k_with_scale_buffer(inputs.layer_id),
             positions=inputs.positions,
-            k=indexer.index_topk,
+            k=inputs.indexer.index_topk,
             **KERNELS,
         )
 

@@ -34,7 +34,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.groups import Group, Groups
 from pallas_kernels.records import Table
 from pallas_kernels.scalars import Scalar
-from pallas_kernels.schedule import Schedule, Stretch
+from pallas_kernels.schedule import Job, Schedule, Stretch
 
 _ROW_BITS = 7
 """Enough to number a group's rows."""
@@ -70,7 +70,9 @@ def score_blocks_in_prefill(
         ends = [opened.length(group.first + lanes.greatest(row, 0)) for row in (0, group.count - 1)]
         return lanes.pick(group.count > 0, lanes.greatest(steps(lanes.largest(ends)), 1), 0)
 
-    schedule = Schedule(groups.count(opened.rows), length=likely_steps, chunks=lambda likely: likely, gap=1)
+    schedule = Schedule(
+        groups.count(opened.rows), job=lambda number: Job(likely_steps(number)), chunks=lambda likely: likely, gap=1
+    )
 
     @schedule.for_each_stretch(lane, cta.index, config.ctas)
     def _(stretch: Stretch) -> None:

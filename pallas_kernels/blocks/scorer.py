@@ -36,7 +36,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.groups import Group, Groups
 from pallas_kernels.records import Table
 from pallas_kernels.scalars import Scalar
-from pallas_kernels.schedule import Schedule, Stretch
+from pallas_kernels.schedule import Job, Schedule, Stretch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ def score_blocks(
         pool, slots = stream.open_pool(keys, layer, table)
         schedule = Schedule(
             groups.count(shard.rows),
-            length=lambda number: groups.longest(groups.get(number, shard.rows), shard.length),
+            job=lambda number: Job(groups.longest(groups.get(number, shard.rows), shard.length)),
             chunks=lambda length: lanes.pick(rule.reads(shard, length), shard.columns(length), 1),
             gap=1,
         )

@@ -81,6 +81,7 @@ def fp4_scores(
     layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Scores each row's visible keys: `bf16(sum over heads of bf16(relu(bf16(q . key)) * weight))`, as float32.
@@ -99,11 +100,12 @@ def fp4_scores(
         layer: The index into the cache's leading layer axis, if it has one.
         rows_per_request: Promises that each run of this many rows has the same keys, which are then decoded once.
         row_starts: The same for ragged runs: ascending `[requests + 1]`, from 0. Rows past the last are each alone.
+        q_scales: For queries that are already packed: they and `q` are then the results of `quantize_fp4`.
 
     Returns:
         `[rows, capacity]`; with `candidates`, `[rows, 8 * B]` in the lists' order, -inf wherever nothing is visible.
     """
     call = op.Fp4Scores(
-        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, candidates, fill
+        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, candidates, fill
     )
     return dispatch.run(op.FP4_SCORES, call, implementation)

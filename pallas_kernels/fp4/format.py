@@ -1,4 +1,4 @@
-"""Reads FP4 keys: widens them to BF16 in registers, by shifts and masks and one multiplication.
+"""Reads FP4 keys into registers: as BF16, by shifts and masks and one multiplication, or as INT8, from a table.
 
 A payload is 128 E2M1 codes `s ee m`, the even element in the low nibble. Each quarter of it has a scale of its own, the
 E8M0 byte `b` that stands for `2 ** (b - 127)`.
@@ -9,6 +9,9 @@ A code is copied into a BF16 without arithmetic:
             s    000000     e e    m    000000
 
 Read as BF16, that is the code's value times 2^-126: 0b0011, which is 1.5, gives 0x00C0.
+
+Twice a code's value is an integer up to 12. If a key's four scales lie within three binades, each element is therefore
+an integer up to 96 times half the least of them.
 """
 
 import dataclasses
@@ -19,7 +22,7 @@ from jax import lax
 from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.scoring.format import SCALE_BYTES
+from pallas_kernels.scoring.format import SCALE_BYTES, Quarter, Unit
 
 PAYLOAD_BYTES = 64
 
@@ -35,18 +38,25 @@ _BOTH_TOP_MANTISSA_BITS = _BOTH_EXPONENTS >> 1
 _TWO_SIGNS = 0x88008800
 _SIGN_AND_CODE = lanes.i32(0x81C081C0)
 
+_DOUBLED_SIZES = 0x03020100, 0x0C080604
+"""A byte for each code without its sign: 0, 1, 2, 3, 4, 6, 8, 12."""
+_MOST_SPREAD = 3
+_EVERY_SIGN, _EVERY_BYTE_128 = lanes.i32(0x88888888), lanes.i32(0x80808080)
+
 
 @dataclasses.dataclass(frozen=True)
 class Fp4:
-    """A `scoring.format.KeyFormat`."""
+    """A `scoring.format.IntegerFormat`."""
 
     payload_bytes: int = PAYLOAD_BYTES
+    order: tuple[int, ...] = 0, 4, 1, 5, 2, 6, 3, 7
 
     def read_scale(self, scales: Shared, key: int, quarter: Value) -> Value:
         return scales.load_byte(SCALE_BYTES * key + quarter)
 
-    def widen(self, payloads: Sequence[Sequence[Value]], scales: Sequence[Value]) -> list[list[Value]]:
-        shrunk = [[pair for word in words for pair in _spread(word)] for words in payloads]
+    def widen(self, keys: Sequence[Quarter]) -> list[list[Value]]:
+        shrunk = [[pair for word in key.payload for pair in _spread(word)] for key in keys]
+        scales = [key.scale for key in keys]
 
         def in_one_step() -> tuple[list[list[Value]], list[Value]]:
             """One factor undoes the 2^-126 and applies the scale."""
@@ -58,12 +68,30 @@ class Fp4:
             values = [[packed.multiply_pairs(pair, undo, pure=False) for pair in key] for key in shrunk]
             return values, list(map(_as_pair, scales))
 
-        keys, factors = lax.cond(lanes.largest(scales) > _MAX_FOLDED_SCALE, in_two_steps, in_one_step)
-        return [[packed.multiply_pairs(x, factor) for x in key] for key, factor in zip(keys, factors, strict=True)]
+        values, factors = lax.cond(lanes.largest(scales) > _MAX_FOLDED_SCALE, in_two_steps, in_one_step)
+        return [[packed.multiply_pairs(x, factor) for x in key] for key, factor in zip(values, factors, strict=True)]
 
-    def query_pair(self, pairs: Sequence[Value], i: int) -> Value:
-        """Elements `i` and `i + 4`, as `_spread` pairs them."""
-        return lanes.permute_bytes(pairs[i // 2], pairs[i // 2 + 2], lanes.HIGH_HALVES if i % 2 else lanes.LOW_HALVES)
+    def unit(self, scale: Value) -> Unit:
+        least = scale
+        for distance in (1, 2):
+            least = lanes.least(least, lanes.shuffle_xor(least, distance))
+        return Unit(least - _BIAS - 1, fits=scale - least <= _MOST_SPREAD)
+
+    def to_integers(self, key: Quarter, exponent: Value) -> list[Value]:
+        """Codes are the selectors of `permute_bytes`. A sign bit asks for the sign of the table's byte, which is 0.
+
+        So one look-up gives the sizes of the positive codes, and another, with the signs flipped, of the negative.
+        """
+        spread = (key.scale - _BIAS - 1 - exponent) & _MOST_SPREAD
+        low, high = (lanes.i32(sizes) << spread for sizes in _DOUBLED_SIZES)
+        integers: list[Value] = []
+        for word in key.payload:
+            both = word, word ^ _EVERY_SIGN
+            for selectors in (both, map(lanes.high_half, both)):
+                positive, negative = (lanes.permute_bytes(low, high, x) for x in selectors)
+                # With 128 added no byte borrows from the next, and flipping its top bit takes that off again.
+                integers.append((positive + _EVERY_BYTE_128 - negative) ^ _EVERY_BYTE_128)
+        return integers
 
 
 FP4 = Fp4()

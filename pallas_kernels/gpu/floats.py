@@ -106,6 +106,27 @@ def saturate(x: Floats, limit: float) -> Floats:
     return minimum(maximum(x, 0.0), limit)
 
 
+INTEGER_UNIT = -149
+"""The bits of an integer `n` from 0 to 2^23 are the float32 `n * 2 ** INTEGER_UNIT`, a subnormal."""
+
+
+def rectify_integers(integers: Sequence[Value], factor: Value) -> Floats:
+    """`max(n, 0) * 2 ** INTEGER_UNIT * factor`, which must not exceed 1, for integers of up to 23 bits and a sign.
+
+    Read as a float, a negative one is NaN, which a saturating product turns into zero. So one instruction converts,
+    scales and rectifies.
+    """
+    asm = f".reg .b32 result<{len(integers)}>;"
+    asm += "".join(f"mul.rn.sat.f32 result{i}, $integers[{i}], $factor;" for i in range(len(integers)))
+    asm += "".join(f"mov.b32 $out[{i}], result{i};" for i in range(len(integers)))
+
+    def twin(_: Machine, integers: _Arrays, factor: np.ndarray) -> _Arrays:
+        exact = np.array(integers) * 2.0**INTEGER_UNIT * factor.view(np.float32)
+        return list(np.where(exact > 0, np.minimum(exact, 1), 0).astype(np.float32).view(np.int32))
+
+    return Floats(ptx(asm, integers=integers, factor=factor, outs=[jnp.int32] * len(integers), twin=twin, pure=True))
+
+
 def add_upward(a: Floats, b: Floats) -> Floats:
     """The sum, rounded toward +inf."""
 

@@ -87,6 +87,11 @@ def shift_right(x: Value, bits: Value) -> Value:
     return lax.shift_right_logical(i32(x), i32(bits))
 
 
+def high_half(x: Value) -> Value:
+    """`shift_right(x, 16)` as a dot product, for code that keeps the unit for shifts and logic busy."""
+    return int_op("dp2a.lo.u32.u32 $out, $x, 0x0100, 0;", x=x, twin=lambda _, x: x.view(np.uint32) >> 16)
+
+
 def _unsigned(x: Value) -> jax.Array:
     """A conversion, because Mosaic drops a bitcast between integer types and would go on comparing as signed."""
     return cast(jax.Array, np.uint32(x % 2**32)) if isinstance(x, int) else lax.convert_element_type(x, jnp.uint32)
@@ -253,6 +258,22 @@ def sync_cta() -> None:
 
 sync_block = sync_cta
 """Its name in the first release."""
+
+
+def all_of(threads: int, barrier: Value, condition: Value) -> Value:
+    """A barrier of so many consecutive threads, which says whether all of them hold true.
+
+    A CTA has 16 barriers, and `sync_cta` uses number 0. Groups that may meet at the same time need one each.
+    """
+
+    def twin(machine: Machine, barrier: np.ndarray, condition: np.ndarray) -> np.ndarray:
+        machine.sync(threads)
+        return condition.reshape(-1, threads).all(1).repeat(threads)
+
+    # The vote changes nothing, but shows the assembler that branches on the result do not split a warp.
+    asm = f".reg .pred all; bar.red.and.pred all, $barrier, {threads}, $condition;"
+    asm += f"vote.sync.all.pred $out, all, {_WHOLE_WARP};"
+    return ptx(asm, barrier=barrier, condition=condition, outs=[jnp.bool_], twin=twin)[0]
 
 
 def sync_cluster() -> None:

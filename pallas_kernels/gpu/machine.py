@@ -39,18 +39,18 @@ class Machine:
         self.require_together(32)
         return x.reshape(-1, 32)
 
-    def _sync(self, threads: int) -> None:
+    def sync(self, threads: int) -> None:
         self.require_together(threads)
         self.shared.sync(self.active, threads)
 
     def sync_warp(self) -> None:
-        self._sync(32)
+        self.sync(32)
 
     def sync_cta(self) -> None:
-        self._sync(self.threads)
+        self.sync(self.threads)
 
     def sync_cluster(self) -> None:
-        self._sync(self.threads * self.cluster)
+        self.sync(self.threads * self.cluster)
 
     def start_copy(self, address: np.ndarray, words: Sequence[np.ndarray], where: np.ndarray) -> None:
         """The destination holds junk from now until the copy is awaited."""

@@ -27,8 +27,10 @@ def _joined(pointer: _Arrays) -> np.ndarray:
 
 
 def pack(pieces: list[Value], size: int) -> list[Value]:
-    """The words that hold consecutive pieces, each loaded on its own, of two bytes or more."""
-    return pieces if size > 2 else [low | high << 16 for low, high in zip(pieces[::2], pieces[1::2], strict=True)]
+    """The words that hold consecutive pieces of `size` bytes, each loaded on its own."""
+    if size > 2:
+        return pieces
+    return pack([low | high << 8 * size for low, high in zip(pieces[::2], pieces[1::2], strict=True)], 2 * size)
 
 
 def saturate(low: Value, high: Value) -> Value:
@@ -125,19 +127,15 @@ class Global:
         shape, strides = ((*x[:axis], new, *x[axis:]) for x, new in ((self.shape, 1), (self.strides, 0)))
         return Global(self.base, self.dtype, shape, strides, self.aligned)
 
-    def fixed_stride(self, axis: int) -> int:
-        """For the last axis of any array but one of indices, whose stride is known at compile time."""
-        stride = self.strides[axis]
-        assert isinstance(stride, int)
-        return stride
-
     def words(self, first: Value, count: int, *, where: Value = True) -> list[Value]:
         """`count` elements of a vector from a multiple of `count` on, packed; zeros unless `where`."""
         size, pointer = self.dtype.itemsize, self.at(first)
         if self.aligned:
             step = min(count * size, 16)
             return [w for i in range(0, count * size, step) for w in pointer.load(step, offset=i, where=where, other=0)]
-        offsets = [i * self.fixed_stride(0) for i in range(count)]
+        (stride,) = self.strides
+        assert isinstance(stride, int), "only an array of indices has a last stride that is not known at compile time"
+        offsets = [i * stride for i in range(count)]
         return pack([pointer.load(size, offset=offset, where=where, other=0)[0] for offset in offsets], size)
 
     def integer(self, *indices: Value, where: Value = True, other: int = -1) -> Value:

@@ -34,6 +34,7 @@ def select_dense(
     layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
     memory_budget: int | None = None,
     axis_name: Hashable | None = None,
     implementation: Implementation = None,
@@ -47,7 +48,9 @@ def select_dense(
         axis_name: An axis of the surrounding `shard_map` whose devices all have these same arguments. Each selects
             for a run of the rows, and all return the whole result.
     """
-    call = Layer(q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, k, memory_budget)
+    call = Layer(
+        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, k, memory_budget
+    )
     return sharding.select(dispatch.Frontend(implementation), op.SELECT_DENSE, call, ranks.along(axis_name))
 
 
@@ -64,6 +67,7 @@ def select_and_publish(
     layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
     memory_budget: int | None = None,
     axis_name: Hashable | None = None,
     implementation: Implementation = None,
@@ -79,6 +83,7 @@ def select_and_publish(
         layer,
         rows_per_request,
         row_starts,
+        q_scales,
         k,
         memory_budget,
         num_candidates,
@@ -100,6 +105,7 @@ def select_from_candidates(
     layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
     row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
     memory_budget: int | None = None,
     axis_name: Hashable | None = None,
     implementation: Implementation = None,
@@ -120,6 +126,7 @@ def select_from_candidates(
         layer,
         rows_per_request,
         row_starts,
+        q_scales,
         k,
         memory_budget,
         candidates,

@@ -80,7 +80,10 @@ def launch(
     if call.memory_budget:
         launcher.reserve(scratch.reserved(all_rows, call.memory_budget))
     scores = launcher.empty((rows, scratch.width), "int16")
-    best = maxima.allocate(launcher, rows, scratch.width, BLOCK, scores.dtype) if chosen.segment or published else None
+    needs_best = bool(chosen.segment or published)
+    # Ragged rows get them even so, which leaves a server one scorer fewer to compile.
+    has_best = needs_best or (call.row_starts is not None and candidates is None)
+    best = maxima.allocate(launcher, rows, scratch.width, BLOCK, scores.dtype) if has_best else None
     lists = None if is_sorted or not rows else launcher.empty((rows, scratch.listed or 0), "int32")
     reused = [x for x in (scores, best, lists) if x]
 
@@ -96,7 +99,7 @@ def launch(
             context=context,
             within=slab,
             scores=scores,
-            block_maxima=best,
+            block_maxima=best if needs_best else None,
             out=out,
             published=published,
             k=k,

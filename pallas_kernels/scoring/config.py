@@ -1,20 +1,21 @@
-"""How the scorers fill the GPU. Measured on an H100; no choice changes a score's bits."""
+"""How the scorers fill the GPU. Measured on an H100 and an H200; no choice changes a score's bits."""
 
 import dataclasses
 from typing import NamedTuple
 
 from pallas_kernels import groups
+from pallas_kernels.gpu import tensor_core
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.launcher import Launcher
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.records import Table
-from pallas_kernels.scoring import products, stream
-from pallas_kernels.scoring.format import KeyFormat
+from pallas_kernels.scoring import queries, stream
+from pallas_kernels.scoring.format import IntegerFormat, KeyFormat
 
 _SMALL_JOB = 2048
 """Keys for each multiprocessor, up to which a launch is mostly start-up."""
-_ROOM_FOR_TWO_TILES = 2**17
-"""Bytes of shared memory, for the group scorer."""
+_KEYS_SHARE = 3
+"""The group scorer's keys may take one part in so many of the shared memory."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +33,22 @@ class Config:
     """Rows that share a widened tile."""
     rows_at_once: int = 1
     """In one tensor-core product, at most four."""
+    lone_rows: bool = False
+    """A group of one row gets a product of its own width."""
     warpgroups: int = 1
+    integers: bool = False
+    """Products are in INT8 wherever that is exact."""
     lacking: int = 0
     """How many of the last heads the query does not have."""
 
     @property
     def threads(self) -> int:
         return self.warpgroups * stream.THREADS
+
+    @property
+    def products(self) -> int:
+        """For each tile of a full group."""
+        return -(-self.rows // self.rows_at_once)
 
     @property
     def real_heads(self) -> int:
@@ -53,12 +63,17 @@ class Config:
         return 2 * stream.stage_words(self.tiles, key_format)
 
     def shared_words(self, key_format: KeyFormat) -> dict[str, int]:
-        queries = self.rows * products.query_words(self.heads)
-        words = {"query": queries, "keys": self.warpgroups * self.stream_words(key_format)}
-        return words | ({"weights": self.rows * products.weight_words(self.heads)} if self.rows > 1 else {})
+        words = {"keys": self.warpgroups * self.stream_words(key_format)}
+        if self.warpgroups > 1:  # Only the group scorer has several.
+            words |= {"sums": self.threads // 32, "ones": tensor_core.ONES_WORDS}
+        return words | queries.shared_words(self.products * self.rows_at_once, self.heads, self.integers)
 
     def resident_ctas(self, device: Device, key_format: KeyFormat) -> int:
         return device.resident_ctas(sum(self.shared_words(key_format).values()))
+
+
+def _has_integers(device: Device, key_format: KeyFormat) -> bool:
+    return device.capability == (9, 0) and isinstance(key_format, IntegerFormat)
 
 
 class _Limit(NamedTuple):
@@ -70,11 +85,11 @@ class _Limit(NamedTuple):
 def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table[Global], keys: int) -> Config:
     """For `keys` in all rows. Little work is cut finer, so that it still reaches every multiprocessor."""
     device = launcher.device
+    is_small = keys <= _SMALL_JOB * device.multiprocessors
 
     def resident(tiles: int) -> int:
         return Config(heads, tiles, ctas=0).resident_ctas(device, key_format)
 
-    is_small = keys <= _SMALL_JOB * device.multiprocessors
     limits = [_Limit(ctas=4, tiles=2 if is_small or resident(4) < 3 else 4)]
     if is_small and not launcher.overlaps:  # Start-up is not hidden, and fewer CTAs and shorter chunks reduce it.
         limits.append(_Limit(ctas=2, tiles=1))
@@ -86,7 +101,8 @@ def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table
         limits.append(_Limit(ctas=4, tiles=2))
     most = _Limit(*map(min, zip(*limits, strict=True)))
     ctas = min(most.ctas, resident(most.tiles)) * device.multiprocessors
-    return Config(heads, 1 if keys <= stream.TILE * ctas else most.tiles, ctas, prefetch=launcher.overlaps)
+    tiles = 1 if keys <= stream.TILE * ctas else most.tiles
+    return Config(heads, tiles, ctas, prefetch=launcher.overlaps)
 
 
 class _Registers(NamedTuple):
@@ -100,25 +116,44 @@ class _Registers(NamedTuple):
 
 
 def _registers(device: Device) -> _Registers:
-    """Three warpgroups get 168 registers a thread, which are enough only with `wgmma`."""
+    """Four warpgroups get 128 registers a thread, which are enough only with `wgmma`. Wider products would spill."""
     if device.capability == (9, 0):
-        return _Registers(warpgroups=3, rows_at_once=4, rows=12, columns=384)
+        return _Registers(warpgroups=4, rows_at_once=4, rows=12, columns=384, columns_at_once=64)
     return _Registers(warpgroups=2, rows_at_once=2, rows=6, columns=192)
 
 
 _MOST_ROWS_WITHOUT_RUNS = 8
 
 
-def for_groups(device: Device, heads: int, rows: int) -> Config:
+def for_groups(launcher: Launcher, key_format: KeyFormat, heads: int, rows: int, is_ragged: bool = False) -> Config:
+    device = launcher.device
     room = _registers(device)
     at_once = groups.even_size(rows, min(room.columns_at_once // heads, room.rows_at_once))
-    tiles = 2 if device.shared_bytes > _ROOM_FOR_TWO_TILES else 1
-    ctas = device.multiprocessors
-    return Config(heads, tiles, ctas, gap=3, rows=rows, rows_at_once=at_once, warpgroups=room.warpgroups)
+    bytes_for_two_tiles = 4 * Config(heads, tiles=2, ctas=0).stream_words(key_format) * room.warpgroups
+    return Config(
+        heads,
+        tiles=2 if bytes_for_two_tiles <= device.shared_bytes // _KEYS_SHARE else 1,
+        ctas=device.multiprocessors,
+        gap=3,
+        prefetch=launcher.overlaps and not is_ragged,
+        rows=rows,
+        rows_at_once=at_once,
+        lone_rows=is_ragged and at_once > 1,
+        warpgroups=room.warpgroups,
+        integers=_has_integers(device, key_format),
+    )
 
 
-def most_rows(device: Device, key_format: KeyFormat, heads: int, table: Table[Global]) -> int:
+def most_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table[Global]) -> int:
     """In a group: as many as registers and shared memory hold."""
-    room = _registers(device)
+    room = _registers(device := launcher.device)
     most = min(room.columns // heads, room.rows, room.rows if stream.has_runs(table) else _MOST_ROWS_WITHOUT_RUNS)
-    return next(n for n in range(most, 0, -1) if for_groups(device, heads, n).resident_ctas(device, key_format))
+    fits = (
+        n for n in range(most, 0, -1) if for_groups(launcher, key_format, heads, n).resident_ctas(device, key_format)
+    )
+    return next(fits)
+
+
+def groups_suit_lone_rows(device: Device, key_format: KeyFormat, heads: int) -> bool:
+    """With so many heads INT8 pays even for one row, and only the group scorer has the registers for it."""
+    return heads > 48 and _has_integers(device, key_format)

@@ -4,6 +4,7 @@ A row's scores are its "columns". Without candidates a column is a position. Wit
 """
 
 import dataclasses
+from typing import Literal
 
 from pallas_kernels import tables
 from pallas_kernels.gpu import lanes
@@ -27,6 +28,8 @@ class Context:
     is_sorted: bool = static(default=False)
     lists_are_scratch: bool = static(default=False)
     """`candidates` has only the rows of the current slab."""
+    only: Literal["covered", "uncovered"] | None = static(default=None)
+    """Other rows seem empty. A row is "covered" if its sorted list has every block, so that columns are positions."""
 
     def within(self, slab: OpenSlab) -> "Context":
         lists = self.candidates if self.lists_are_scratch else self.candidates and slab.of_input(self.candidates)
@@ -42,17 +45,23 @@ class Context:
         given = self.lengths.integer(row, where=row < self.rows)
         if self.from_positions:
             given = lanes.divide(lanes.clamp(given, -1, lanes.INT_MAX - 1) + 1, self.table.ratio)
-        return lanes.clamp(given, 0, tables.capacity(self.table))
+        length = lanes.clamp(given, 0, tables.capacity(self.table))
+        if self.only is None:
+            return length
+        assert self.candidates and self.is_sorted
+        last = lanes.divide_up(length, BLOCK) - 1
+        is_covered = self.candidates.integer(row, last, where=lanes.below(last, self.candidates.shape[1])) == last
+        return lanes.pick(is_covered, *((length, 0) if self.only == "covered" else (0, length)))
 
     def columns(self, length: Value) -> Value:
         """How many scores a row of this length has. The visible blocks of a sorted list are its first."""
-        if self.candidates is None:
+        if self.candidates is None or self.only == "covered":
             return length
         listed = self.candidates.shape[1]
         return BLOCK * (lanes.least(listed, lanes.divide_up(length, BLOCK)) if self.is_sorted else listed)
 
     def block_of(self, row: Value, column: Value, where: Value) -> Value:
         """The block that holds a column, as listed; -1 where there is none."""
-        if self.candidates is None:
+        if self.candidates is None or self.only == "covered":
             return lanes.pick(where, lanes.divide(column, BLOCK), -1)
         return self.candidates.integer(row, lanes.divide(column, BLOCK), where=where)

@@ -8,7 +8,7 @@ A format is part of its kernels' identity, so it must be hashable and have a sta
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Pointer, Shared
@@ -18,21 +18,48 @@ from pallas_kernels.scoring.vectors import Halves, Share
 SCALE_BYTES = 4
 
 
+class Quarter(NamedTuple):
+    """What one of the four lanes that share a key has of it: 32 elements, as they are stored."""
+
+    payload: Sequence[Value]
+    scale: Value
+
+
 class KeyFormat(Protocol):
-    """How keys are read. Four lanes share a key, each with a "quarter": 32 elements, and that part of the payload."""
+    """How keys are read."""
 
     @property
     def payload_bytes(self) -> int:
         """A multiple of 64."""
 
+    @property
+    def order(self) -> Sequence[int]:
+        """In which `widen` gives every eight consecutive elements."""
+
     def read_scale(self, scales: Shared, key: int, quarter: Value) -> Value:
-        """What `widen` needs of a key's scale, which is word `key` of `scales`."""
+        """What a quarter needs of its key's scale, which is word `key` of `scales`."""
 
-    def widen(self, payloads: Sequence[Sequence[Value]], scales: Sequence[Value]) -> list[list[Value]]:
-        """For each of two keys, from the words of this lane's quarter to its sixteen BF16 pairs."""
+    def widen(self, keys: Sequence[Quarter]) -> list[list[Value]]:
+        """The sixteen BF16 pairs of each."""
 
-    def query_pair(self, pairs: Sequence[Value], i: int) -> Value:
-        """From four pairs of consecutive elements of a query, the one that matches pair `i` of those `widen` makes."""
+
+class Unit(NamedTuple):
+    """The power of two of which a key's elements are multiples."""
+
+    exponent: Value
+    fits: Value
+    """Whether this lane's multiples lie between -127 and 127."""
+
+
+@runtime_checkable
+class IntegerFormat(KeyFormat, Protocol):
+    """A format whose usual key is small integers times one power of two; see `integers`."""
+
+    def unit(self, scale: Value) -> Unit:
+        """From a quarter's scale. All lanes of a warp call it together."""
+
+    def to_integers(self, key: Quarter, exponent: Value) -> list[Value]:
+        """The multiples of a unit that fits, as eight words of INT8 in the elements' own order."""
 
 
 class Encoder(Protocol):

@@ -51,7 +51,7 @@ class RowWriter:
         words = [
             lanes.permute_bytes(ordinals[i], ordinals[i + 1], lanes.HIGH_HALVES) for i in range(0, len(ordinals), 2)
         ]
-        wanted = column < self.columns
+        wanted = column & -BLOCK < self.columns  # Whole blocks.
         self.scores.at(column).store(4 * len(words), words, where=wanted)
         if self.maxima is not None:
             best = lanes.largest(ordinals)

@@ -1,101 +1,120 @@
 """A score's arithmetic: `sum over heads of bf16(relu(bf16(q . key)) * weight)`. Both scorers call this.
 
-Keys are the tensor cores' left operand, in registers, where each lane of a quad has 32 consecutive elements. That is
-not the order in which the tensor cores number columns, but a sum of products allows any order if both sides share it.
-So the query, which is the right operand in shared memory, is permuted to match, once for each row.
+A tile of keys is the tensor cores' left operand, in registers, and the staged `queries` are the right one. One product
+serves a few rows. A lane ends up with its quad's two keys' products with two of every eight heads, and a second
+product, with ones, sums them.
 
-A lane ends up with its quad's two keys' products with two of every eight heads.
+If the queries and all of a tile's keys allow it, the first product is in INT8 (`integers`). The bits are the same.
 """
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
-import numpy as np
+from jax import lax
 
-from pallas_kernels.gpu import floats, lanes, memory, packed, tensor_core
-from pallas_kernels.gpu.memory import Global, Shared
+from pallas_kernels.gpu import lanes, packed, tensor_core
+from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.scoring.format import KeyFormat
-from pallas_kernels.scoring.vectors import HEAD_DIM
+from pallas_kernels.scoring import integers, stream
+from pallas_kernels.scoring.config import Config
+from pallas_kernels.scoring.format import IntegerFormat, KeyFormat, Quarter
+from pallas_kernels.scoring.queries import Operand
+from pallas_kernels.scoring.stream import Chunk
 
-_BF16 = np.dtype(jnp.bfloat16)
+NO_MISSES = lanes.ZERO
+_PATIENCE, _RETRY = 3, 16
+"""After so many misses, only one chunk in so many is checked. Keys that seldom fit then cost next to nothing extra."""
 
-
-def padded(heads: int) -> int:
-    """The tensor cores take heads in eights."""
-    return -(-heads // 8) * 8
-
-
-def query_words(heads: int) -> int:
-    """Of shared memory for one row."""
-    return heads * HEAD_DIM // 2
+type _Rectify = Callable[[list[list[Value]]], list[list[Value]]]
+"""From the two keys' products to their BF16 pairs, with zeros for the negative ones."""
 
 
-def weight_words(heads: int) -> int:
-    """Likewise: a run for each lane of a quad."""
-    return 4 * (4 if heads <= 32 else 8)
+@dataclasses.dataclass(frozen=True)
+class Products:
+    """Of one group's rows."""
+
+    cta: Cta
+    config: Config
+    format: KeyFormat
+    rows: Value
+    queries_are_exact: Value
+    barrier: Value = 0
+    """The warpgroup's own."""
+
+    def score(self, chunk: Chunk, misses: Value) -> tuple[list[list[Value]], Value]:
+        """For each tile, the BF16 scores of the quad's two keys.
+
+        There is a pair for every four rows, of which lane `i` has row `i`. Every lane has a row that is alone.
+        `misses` counts the chunks since the last one in INT8. Pass it on from call to call.
+        """
+        key_format, tiles = self.format, range(self.config.tiles)
+
+        def in_bf16() -> list[list[Value]]:
+            return [self._in_bf16(chunk.keys(tile)) for tile in tiles]
+
+        if not (self.config.integers and isinstance(key_format, IntegerFormat)):
+            return in_bf16(), misses
+
+        def check() -> tuple[Value, list[list[Value]]]:
+            units = [list(map(key_format.unit, chunk.scales(tile))) for tile in tiles]
+            mine = functools.reduce(operator.and_, map(integers.key_is_exact, itertools.chain(*units)))
+            all_exact = lanes.all_of(stream.THREADS, self.barrier, mine)  # The warps can multiply only together.
+            return lanes.pick(all_exact, 0, misses + 1), [[x.exponent for x in two] for two in units]
+
+        def in_int8() -> list[list[Value]]:
+            return [self._in_int8(key_format, chunk.keys(tile), exponents[tile]) for tile in tiles]
+
+        is_hopeful = self.queries_are_exact & ((misses < _PATIENCE) | (misses & _RETRY - 1 == 0))
+        missed, exponents = lax.cond(is_hopeful, check, lambda: (misses + 1, [[lanes.ZERO] * 2 for _ in tiles]))
+        return lax.cond(missed == 0, in_int8, in_bf16), missed
+
+    def _in_bf16(self, keys: Sequence[Quarter]) -> list[Value]:
+        def rectify(halves: list[list[Value]]) -> list[list[Value]]:
+            return [[packed.round_to_pair(*two, relu=True) for two in itertools.batched(x, 2)] for x in halves]
+
+        return self._all_rows(Operand.in_bf16(self.cta, self.config.heads), self.format.widen(keys), rectify)
+
+    def _in_int8(self, key_format: IntegerFormat, keys: Sequence[Quarter], units: list[Value]) -> list[Value]:
+        left, queries = list(map(key_format.to_integers, keys, units)), Operand.in_int8(self.cta, self.config.heads)
+        return self._all_rows(queries, left, lambda halves: list(map(integers.rectify, halves, units)))
+
+    def _all_rows(self, queries: Operand, keys: list[list[Value]], rectify: _Rectify) -> list[Value]:
+        config, lane, at_once = self.config, self.cta.thread & 3, self.config.rows_at_once
+        fours = -(-config.rows // 4)
+
+        def product(first: Value, count: int) -> Value:
+            """Of `count` rows from `first` on. A lane keeps the pair of the row that is its own."""
+            right, columns = queries.of_row(first), count * config.heads
+            rectified = rectify(tensor_core.dot_shared(keys[0], keys[1], right, columns, queries.dtype))
+            weights = [queries.read_weights(first + i, self.cta.thread) for i in range(count)]
+            terms = [_weigh(rectified, pairs, config.lacking, i) for i, pairs in enumerate(weights)]
+            mine, *others = tensor_core.sum_rows(terms, self.cta.shared.ones if config.warpgroups > 1 else None)
+            for i, other in enumerate(others, 1):
+                mine = [lanes.pick(lane == (first + i) & 3, *two) for two in zip(other, mine, strict=True)]
+            return packed.round_to_pair(*mine)
+
+        def add_product(first: Value, pairs: list[Value]) -> list[Value]:
+            """Later rows get it too, until their own products overwrite it."""
+            pair = product(first, at_once)
+            return [lanes.pick(4 * i + lane >= first, pair, old) for i, old in enumerate(pairs)]
+
+        def several() -> list[Value]:
+            if config.rows == at_once:
+                return [product(0, at_once)]
+            return lanes.repeat(0, self.rows, at_once, add_product, [lanes.ZERO] * fours)
+
+        return lax.cond(self.rows > 1, several, lambda: [product(0, 1)] * fours) if config.lone_rows else several()
 
 
-def _exists(head: Value, first: int, heads: int) -> Value:
-    """For a head of the eight from `first` on."""
-    return True if first + 8 <= heads else head < heads
-
-
-def fetch_query(q: Global, thread: Value, heads: int) -> list[list[Value]]:
-    """Eight elements of every eighth head, as BF16 pairs. The quad gives the head, and the lane the quarter."""
-    element, fetched = (thread & 3) * 32 + (thread >> 5) * 8, []
-    for first in range(0, heads, 8):
-        head = first + (thread >> 2 & 7)
-        fetched.append(q[head].words(element, 8, where=_exists(head, first, heads)))
-    return [floats.convert(words, q.dtype, _BF16) for words in fetched]
-
-
-def stage_query(fetched: list[list[Value]], thread: Value, operand: Shared, key_format: KeyFormat) -> None:
-    """Stores what `fetch_query` read as the tensor cores' right operand."""
-    mine = operand + tensor_core.operand_index(thread >> 2 & 7, (thread >> 5) * 4, thread & 3, HEAD_DIM)
-    for eighth, pairs in enumerate(fetched):
-        for i in range(4):
-            mine.store(tensor_core.operand_index(8 * eighth, i, 0, HEAD_DIM), key_format.query_pair(pairs, i))
-    tensor_core.publish_operand()
-
-
-def fetch_weights(weights: Global, thread: Value, heads: int) -> list[Value]:
-    """The BF16 pairs of one row's head weights that match this lane's products."""
-    size, mine = weights.dtype.itemsize, (thread & 3) * 2
-    pointer = weights.at(mine)
-
-    def fetch(first: int, i: int) -> Value:
-        where, offset = _exists(first + mine + i, first, heads), (first + i) * weights.fixed_stride(0)
-        return pointer.load(size, offset=offset, where=where, other=None if where is True else 0)[0]
-
-    values = [fetch(first, i) for first in range(0, heads, 8) for i in (0, 1)]
-    return floats.convert(memory.pack(values, size), weights.dtype, _BF16)
-
-
-def stage_weights(pairs: Sequence[Value], weights: Shared, row: Value, thread: Value) -> None:
-    words = weight_words(8 * len(pairs))
-    for i, pair in enumerate(pairs):
-        weights.store(row * words + thread * (words // 4) + i, pair, where=thread < 4)
-
-
-def read_weights(weights: Shared, row: int, thread: Value, heads: int) -> list[Value]:
-    words = weight_words(heads)
-    mine = weights + (thread & 3) * (words // 4)
-    return [pair for i in range(0, words // 4, 4) for pair in mine.load(row * words + i, 4)][: heads // 8]
-
-
-def multiply(keys: Sequence[Sequence[Value]], queries: Shared, heads: int) -> list[list[Value]]:
-    """The rectified products of this quad's two keys with each head, as BF16 pairs."""
-    halves = tensor_core.dot_shared(keys[0], keys[1], queries, heads)
-    return [[packed.round_to_pair(*pair, relu=True) for pair in zip(x[::2], x[1::2], strict=True)] for x in halves]
-
-
-def weigh(products: list[list[Value]], weights: Sequence[Value], lacking: int, row: int = 0) -> list[Value]:
-    """One row's float32 scores of the two keys, before their last rounding. The last `lacking` heads add nothing."""
+def _weigh(products: list[list[Value]], weights: Sequence[Value], lacking: int, row: int) -> list[list[Value]]:
+    """The terms of one row's scores of the two keys. The last `lacking` heads add nothing."""
     mine = (half[row * len(weights) : (row + 1) * len(weights)] for half in products)
     terms = [list(map(packed.multiply_pairs, half, weights)) for half in mine]
     if lacking:  # Their zeros would make NaN of an infinite key.
         real = 8 - lacking - 2 * (lanes.thread_index() & 3)
         for half in terms:
             half[-1] &= lanes.pick(real > 1, -1, lanes.pick(real > 0, packed.LOW_HALF, 0))
-    return tensor_core.sum_rows(*terms)
+    return terms

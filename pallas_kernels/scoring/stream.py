@@ -25,7 +25,7 @@ from pallas_kernels.gpu.memory import Global, Pointer, Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.records import PageTable, Table
 from pallas_kernels.scoring.context import BLOCK, Context
-from pallas_kernels.scoring.format import SCALE_BYTES, KeyFormat, slot_bytes
+from pallas_kernels.scoring.format import SCALE_BYTES, KeyFormat, Quarter, slot_bytes
 from pallas_kernels.scoring.pages import Pool
 
 THREADS, TILE = 128, 64
@@ -51,6 +51,23 @@ class Flight(NamedTuple):
     stage: Value
     free_stage: Value
     """Both as offsets, in words."""
+
+
+class Chunk(NamedTuple):
+    """One that has arrived."""
+
+    stream: "KeyStream"
+    stage: Shared
+    column: Value
+    """The quad's first."""
+    visible: Value
+
+    def scales(self, tile: int) -> list[Value]:
+        return self.stream.read_scales(self.stage, tile)
+
+    def keys(self, tile: int) -> list[Quarter]:
+        """This lane's part of the quad's two keys in a tile."""
+        return list(map(Quarter, self.stream.read_payloads(self.stage, tile), self.scales(tile)))
 
 
 def has_runs(table: Table[Global]) -> bool:
@@ -92,33 +109,35 @@ class KeyStream:
         cursor, visible = self._copy(first, cursor, stages)
         return Flight(cursor, visible, lanes.i32(0), lanes.i32(self.tiles * self.tile_words))
 
-    def for_each_chunk(
-        self, first: Value, flight: Flight, stages: Shared
-    ) -> Callable[[Callable[[Value, Shared, Value], None]], None]:
-        """A decorator, which calls `consume(chunk, its stage, the quad's visible keys)` for each chunk."""
+    def for_each_chunk[T](
+        self, first: Value, flight: Flight, stages: Shared, carry: T
+    ) -> Callable[[Callable[[Chunk, T], T]], None]:
+        """A decorator, which runs `carry = consume(chunk, carry)` for each chunk."""
 
-        def run(consume: Callable[[Value, Shared, Value], None]) -> None:
-            def step(chunk: Value, flight: Flight) -> Flight:
+        def run(consume: Callable[[Chunk, T], T]) -> None:
+            def step(chunk: Value, state: tuple[Flight, T]) -> tuple[Flight, T]:
+                flight, carry = state
                 lanes.sync_warp()  # The free stage's scales have been read.
                 cursor, visible = self._copy(chunk + 1, flight.cursor, stages + flight.free_stage)
                 memory.await_copies(1)
                 lanes.sync_warp()  # The scales that other lanes copied have arrived.
-                consume(chunk, stages + flight.stage, flight.visible)
-                return Flight(cursor, visible, stage=flight.free_stage, free_stage=flight.stage)
+                carry = consume(Chunk(self, stages + flight.stage, self.column(chunk), flight.visible), carry)
+                return Flight(cursor, visible, stage=flight.free_stage, free_stage=flight.stage), carry
 
-            lanes.repeat(first, self.stop, 1, step, flight)
+            lanes.repeat(first, self.stop, 1, step, (flight, carry))
 
         return run
 
-    def read(self, stage: Shared, tile: int) -> list[list[Value]]:
-        """This lane's quarter of each of the quad's two keys in a tile, as BF16 pairs."""
+    def read_scales(self, stage: Shared, tile: int) -> list[Value]:
+        scales = self._scales(stage + tile * self.tile_words)
+        return [self.pool.format.read_scale(scales, key, self.thread & 3) for key in (0, 1)]
+
+    def read_payloads(self, stage: Shared, tile: int) -> list[list[Value]]:
         stage += tile * self.tile_words
-        scales, key_format = self._scales(stage), self.pool.format
-        payloads = [
+        return [
             [word for piece in range(self.pieces) for word in stage.load(self._piece_index(key, piece), 4)]
             for key in (0, 1)
         ]
-        return key_format.widen(payloads, [key_format.read_scale(scales, key, self.thread & 3) for key in (0, 1)])
 
     def prefetch(self, column: Value) -> None:
         """Brings the block at a column into L2, supposing that its slots are consecutive."""

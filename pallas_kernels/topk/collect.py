@@ -41,7 +41,7 @@ class _Seen(NamedTuple):
     ties: Value
 
 
-def collect(team: Team, part: Part, memory: Shared, cut: Cut, k: Value, winners: Shared) -> Winners:
+def collect(team: Team, part: Part, memory: Shared, cut: Cut, winners: Shared) -> Winners:
     """Writes each winner's index within the CTA's part to `winners`, and ends with a barrier of the CTA."""
     room = lanes.greatest(cut.need - cut.ties_before, 0)  # For ties.
 
@@ -71,7 +71,7 @@ def collect(team: Team, part: Part, memory: Shared, cut: Cut, k: Value, winners:
         seen = lanes.repeat(part.chunk, part.count, part.chunk, list_later_chunk, seen)
     lanes.sync_cta()  # The list is complete.
     here = seen.above + lanes.least(seen.ties, room)
-    total = lanes.pick(team.spread, k - cut.need + lanes.least(cut.need, cut.ties), here)
+    total = lanes.pick(team.spread, cut.above + lanes.least(cut.need, cut.ties), here)
     return Winners(here, cut.above_before + lanes.least(cut.need, cut.ties_before), total)
 
 

@@ -53,6 +53,12 @@ class Config:
     """The team works the maxima out for itself."""
     usual_k: int = 0
     """What the writing of results is unrolled for, if that is less than `most_k`."""
+    spare: int = 0
+    """Segments that may be listed beyond the best `k`."""
+
+    @property
+    def most_listed(self) -> int:
+        return self.most_k + self.spare
 
     @property
     def resident(self) -> int:
@@ -129,6 +135,14 @@ def choose(device: Device, rows: int, longest: int, k: int, *, given_segment: in
     if not given_segment and _can_fuse(device, team := _fused_team(device, rows, searched), longest, segment):
         return Config(*team, longest, k, segment, fused=True)
     return Config(*_team(device, rows, searched, cached), longest, k, segment)
+
+
+def with_spare(config: Config) -> Config:
+    """For float32 scores, whose first histogram leaves a few ties. Spare segments must fit the registers."""
+    if not config.segment:
+        return config
+    room = config.resident * (config.cluster if config.fused else 1) // config.segment - config.most_k
+    return dataclasses.replace(config, spare=max(min(room, config.most_k // 8), 0))
 
 
 def choose_whole(device: Device, rows: int, longest: int, k: int) -> Config:

@@ -2,7 +2,7 @@
 
 The first histogram spans the few binades below the row's maximum, which gives every BF16 value in them a bin of its
 own. Each later one spans the bin that held the cut (or, if none did, everything lower). The search ends once that bin
-is taken whole or can hold only one value. Nothing is buffered, so no distribution can overflow anything.
+is taken whole or holds only one value. Nothing is buffered, so no distribution can overflow anything.
 
     high                               low
     |  3  |  9  | 40  | 700 | ...      |        k = 100: 52 lie above the fourth bin, so 48 more are needed from it
@@ -10,12 +10,12 @@ is taken whole or can hold only one value. Nothing is buffered, so no distributi
     |  0  |  2  |  1  | ...            |        the next pass splits that bin
 
 Shared memory, in words:
-    1,088 x 2    histograms, used in turn: 1,024 bins from high to low, a spare bin, padding, the total of every 32 bins
-    4            the row's maximum, and a second reduction
+    1,120 x 2    histograms, used in turn: 1,024 bins from high to low, a spare bin, padding, the total of every 32
+                 bins, and for each lane the OR of its ordinals' depths below `high` (a register is not to be had)
+    4            the row's maximum, and a count of forced winners
     8            the verdict on the latest histogram
 """
 
-import dataclasses
 import functools
 import operator
 from typing import NamedTuple
@@ -26,13 +26,14 @@ from jax.experimental import pallas as pl
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.topk.ordinals import ABSENT, LOWEST, Octet
+from pallas_kernels.topk.ordinals import ABSENT, HIGHEST, LOWEST, Octet
 from pallas_kernels.topk.team import Part, Team
 
 _BIN_BITS = 10
 _BINS = 1 << _BIN_BITS
 _TOTALS = _BINS + 32
-_HISTOGRAM = _TOTALS + 32
+_DEPTHS = _TOTALS + 32
+_HISTOGRAM = _DEPTHS + 32
 _BOUNDS, _VERDICT = 2 * _HISTOGRAM, 2 * _HISTOGRAM + 4
 WORDS = _VERDICT + 8
 
@@ -42,6 +43,10 @@ _BINADE_BITS = {"float16": 26, "other": 23}
 """One binade holds 2 to this many ordinals."""
 _FIRST_RANGE_BITS = 3
 """The first histogram spans eight binades."""
+_WIDEST_BIN_BITS, _ROUNDING_BITS = 32 - _BIN_BITS, 6
+_SHORT_BITS = 16
+_COUNT_BITS = 22
+"""Of a total. The bits above count lanes that saw a rough ordinal; see `_count`."""
 
 
 class Cut(NamedTuple):
@@ -51,34 +56,11 @@ class Cut(NamedTuple):
     high: Value
     need: Value
     ties: Value
+    above: Value
+    """Ordinals above `high`."""
     above_before: Value
-    """Ordinals above `high` in the team's earlier CTAs."""
+    """Those in the team's earlier CTAs."""
     ties_before: Value
-
-
-@dataclasses.dataclass(frozen=True)
-class Spacing:
-    """How the ordinals of a type of score are spread."""
-
-    grain: int
-    """Low bits that are zero in all of them."""
-    first_range: int
-    """The first histogram spans this many, less one."""
-    ceiling: int | None = None
-    """Ordinals from here up are a few forced winners, far above the rest. They must not set the first range."""
-
-    @classmethod
-    def of(cls, dtype_name: str, ceiling: int | None) -> "Spacing":
-        bits = _BINADE_BITS.get(dtype_name, _BINADE_BITS["other"]) + _FIRST_RANGE_BITS
-        return cls(0 if dtype_name.endswith("32") else 16, 2**bits - 1, ceiling)
-
-
-class _Survey(NamedTuple):
-    top: Value
-    """The row's largest ordinal under the ceiling."""
-    forced: Value
-    """How many are not under it."""
-    grain: Value
 
 
 class _Verdict(NamedTuple):
@@ -89,6 +71,8 @@ class _Verdict(NamedTuple):
     above: Value
     ties: Value
     """In the bin."""
+    is_rough: Value
+    """0 if no bin holds more than one value."""
     above_before: Value
     ties_before: Value
 
@@ -108,28 +92,78 @@ def prepare(thread: Value, threads: int, memory: Shared) -> None:
     memory.store(_BOUNDS, ABSENT, 0, where=thread == 0)
 
 
-def find(team: Team, part: Part, memory: Shared, spacing: Spacing, k: Value, floor: Value, all_win: Value) -> Cut:
-    """The cut of the best `k` ordinals that are at least `floor`. `all_win` says that at most `k` positions compete."""
-    top, forced, grain = _survey(team, part, memory, spacing)
-    if spacing.ceiling is not None:  # If all forced ones win, they may as well be just above the rest.
-        top = lanes.pick(forced <= k, lanes.greatest(top + 1, floor), -LOWEST)
-        part.cap(top)
-    zero = lanes.i32(0)
-    everything = Cut(lanes.i32(floor), lanes.greatest(top, floor), lanes.i32(k), zero, zero, zero)
-    first = _Search(everything, widest=lanes.i32(spacing.first_range), parity=zero, done=all_win)
-    return lax.while_loop(lambda search: ~search.done, functools.partial(_narrow, team, part, memory, grain), first).cut
+def survey(team: Team, part: Part, memory: Shared, ceiling: int | None, k: Value) -> Value:
+    """One pass for the row's maximum.
+
+    Ordinals from `ceiling` up are a few forced winners, far above the rest, which must not set the first range. If all
+    of them win, the result is just above the rest, and they may as well be cut to it.
+    """
+    reductions: list[lanes.Reduction] = ["max"] if ceiling is None else ["max", "add"]
+
+    def step(octets: list[Octet], carry: list[Value]) -> list[Value]:
+        flat = [x for octet in octets for x in octet]
+        if ceiling is None:
+            return [lanes.largest([*carry, *flat])]
+        top = lanes.largest([carry[0], *(lanes.pick(x < ceiling, x, ABSENT) for x in flat)])
+        return [top, sum((lanes.pick(x < ceiling, 0, 1) for x in flat), carry[1])]
+
+    def of_each_cta() -> list[Value]:
+        top, forced = memory.load(_BOUNDS, 2, member=team.lane & (team.config.cluster - 1))
+        return [top, lanes.pick(team.lane < team.config.cluster, forced, 0)]
+
+    def of_this_cta() -> list[Value]:
+        top, forced = memory.load(_BOUNDS, 2)
+        return [top, forced if team.spread is False else lanes.pick(team.lane == 0, forced, 0)]
+
+    nothing: list[Value] = [lanes.i32(ABSENT), lanes.i32(0)]
+    for i, mine in enumerate(part.fold(step, nothing[: len(reductions)])):
+        memory.update(reductions[i], _BOUNDS + i, mine)  # The assembler reduces over the warp first.
+    team.sync()  # Every CTA's results are there.
+    found = team.either(of_each_cta, of_this_cta)
+    if team.spread is not False:  # Outside the branch: see `lanes.warp_reduce`.
+        found = list(map(lanes.warp_reduce, reductions, found))
+    return found[0] if ceiling is None else lanes.pick(found[1] <= k, lanes.greatest(found[0] + 1, LOWEST), HIGHEST)
 
 
-def _narrow(team: Team, part: Part, memory: Shared, grain: Value, search: _Search) -> _Search:
-    """One pass."""
+class Goal(NamedTuple):
+    """The best `k` ordinals of those from `floor` to `top`."""
+
+    k: Value
+    floor: Value
+    top: Value
+    all_win: Value = False
+    """At most `k` positions compete."""
+    spare: int = 0
+    """So many more may win, if that saves a pass."""
+
+
+def find(team: Team, part: Part, memory: Shared, dtype_name: str, goal: Goal) -> Cut:
+    """`dtype_name` is that of the scores."""
+    first_range = 2 ** (_BINADE_BITS.get(dtype_name, _BINADE_BITS["other"]) + _FIRST_RANGE_BITS) - 1
+    top, zero = lanes.greatest(goal.top, goal.floor), lanes.i32(0)
+    # With the range starting at a round number, round ordinals such as 0 and -inf are on their bins' edges in any pass.
+    bits = _bin_bits(lanes.least_unsigned(top - goal.floor, first_range)) + _ROUNDING_BITS
+    high = -(-top & -1 << lanes.least(bits, _WIDEST_BIN_BITS))
+    everything = Cut(lanes.i32(goal.floor), high, lanes.i32(goal.k), zero, zero, zero, zero)
+    first = _Search(everything, widest=lanes.i32(first_range), parity=zero, done=goal.all_win)
+    narrow = functools.partial(_narrow, team, part, memory, goal.spare, dtype_name == "int16")
+    return lax.while_loop(lambda search: ~search.done, narrow, first).cut
+
+
+def _bin_bits(covered: Value) -> Value:
+    return lanes.greatest(lanes.highest_bit(covered) + (1 - _BIN_BITS), 0)
+
+
+def _narrow(team: Team, part: Part, memory: Shared, spare: int, are_short: bool, search: _Search) -> _Search:
+    """One pass. Short ordinals, the layers' own, are known to be multiples of 2^16, so nobody need look."""
     # Choose bins, each 2 ** shift wide, that cover the range.
     cut = search.cut
     covered = lanes.least_unsigned(cut.high - cut.low, search.widest)
-    shift = lanes.greatest(lanes.highest_bit(covered) + (1 - _BIN_BITS), 0)
+    shift = _bin_bits(covered)
     histogram = memory + search.parity * _HISTOGRAM
     bins = lanes.shift_right(covered, shift) + 1  # The last may reach below `low`, but never as far as ABSENT.
 
-    _count(team, part, histogram, cut.high, bins, shift)
+    _count(team, part, histogram, cut.high, bins, shift, looks=not are_short)
     team.sync()  # The totals are complete, and every CTA has left the other histogram.
 
     # One warp reads the histogram, while all clear the other one.
@@ -137,68 +171,46 @@ def _narrow(team: Team, part: Part, memory: Shared, grain: Value, search: _Searc
     def _() -> None:
         verdict = _locate(team, histogram, cut.need)
         memory.store(_VERDICT, *verdict[:4], where=team.lane == 0)
-        memory.store(_VERDICT + 4, verdict[4], where=team.lane == 0)
+        memory.store(_VERDICT + 4, *verdict[4:], where=team.lane == 0)
 
     _clear(team.cta.thread, team.config.threads, memory + (1 - search.parity) * _HISTOGRAM)
     lanes.sync_cta()  # The verdict is there.
-    verdict = _Verdict(*memory.load(_VERDICT, 4), *memory.load(_VERDICT + 4))
+    verdict = _Verdict(*memory.load(_VERDICT, 4), *memory.load(_VERDICT + 4, 2))
 
     # Go on within the bin that holds the cut, or else below all bins.
     found, need = verdict.bin < _BINS, cut.need - verdict.above
     high = cut.high - ((verdict.bin - _BINS + bins) << shift)
     low = lanes.pick(found, high - ((1 << shift) - 1), cut.low)
-    done = lanes.pick(found, (shift <= grain) | (verdict.ties == need), high < low)
-    cut = Cut(low, high, need, verdict.ties, cut.above_before + verdict.above_before, verdict.ties_before)
+    if spare:
+        need = lanes.pick(lanes.below(verdict.ties - need, spare + 1), verdict.ties, need)
+    is_smooth = shift <= _SHORT_BITS if are_short else verdict.is_rough == 0
+    done = lanes.pick(found, is_smooth | (verdict.ties == need), high < low)
+    above, above_before = cut.above + verdict.above, cut.above_before + verdict.above_before
+    cut = Cut(low, high, need, verdict.ties, above, above_before, verdict.ties_before)
     return _Search(cut, widest=lanes.i32(_ANY_RANGE), parity=1 - search.parity, done=done)
 
 
 def _clear(thread: Value, threads: int, histogram: Shared) -> None:
     for start in range(0, _BINS, 4 * threads):
         histogram.store(start + 4 * thread, 0, 0, 0, 0, where=thread < _BINS // 4)
+    histogram.store(_DEPTHS + thread, 0, where=thread < 32)
 
 
-def _survey(team: Team, part: Part, memory: Shared, spacing: Spacing) -> _Survey:
-    """One pass for the maximum. Beside it goes a count of forced winners, or the OR of all ordinals, or nothing."""
-    ceiling = spacing.ceiling
-    reductions: list[lanes.Reduction] = ["max"]
-    if ceiling is not None or spacing.grain == 0:  # BF16 values are often held as FP32, which the OR shows.
-        reductions.append("or" if ceiling is None else "add")
+def _count(team: Team, part: Part, histogram: Shared, high: Value, bins: Value, shift: Value, looks: bool) -> None:
+    """Counts ordinals from `high` down in the last `bins` bins, each `2 ** shift` wide, and totals every 32 bins.
 
-    def step(octets: list[Octet], carry: list[Value]) -> list[Value]:
-        (top, *others), flat = carry, [x for octet in octets for x in octet]
-        if ceiling is None:
-            return [lanes.largest([top, *flat]), *(functools.reduce(operator.or_, flat, bits) for bits in others)]
-        top = lanes.largest([top, *(lanes.pick(x < ceiling, x, ABSENT) for x in flat)])
-        return [top, sum((lanes.pick(x < ceiling, 0, 1) for x in flat), others[0])]
-
-    def of_each_cta() -> list[Value]:
-        top, other = memory.load(_BOUNDS, 2, member=team.lane & (team.config.cluster - 1))
-        return [top, lanes.pick(team.lane < team.config.cluster, other, 0)]
-
-    def of_this_cta() -> list[Value]:
-        top, other = memory.load(_BOUNDS, 2)
-        return [top, other if team.spread is False else lanes.pick(team.lane == 0, other, 0)]
-
-    nothing: list[Value] = [lanes.i32(ABSENT), lanes.i32(0)]
-    for i, mine in enumerate(part.fold(step, nothing[: len(reductions)])):
-        memory.update(reductions[i], _BOUNDS + i, mine)  # The assembler reduces over the warp first.
-    team.sync()  # Every CTA's results are there.
-    top, other = found = team.either(of_each_cta, of_this_cta)
-    if team.spread is not False:  # Outside the branch: see `lanes.warp_reduce`.
-        top, other = (lanes.warp_reduce(reductions[i], x) if i < len(reductions) else x for i, x in enumerate(found))
-    if "or" in reductions:  # `~x & (x - 1)` has a bit for each of the trailing zeros of `x`.
-        return _Survey(top, forced=0, grain=lanes.count_bits(~other & (other - 1)))
-    return _Survey(top, forced=0 if ceiling is None else other, grain=spacing.grain)
-
-
-def _count(team: Team, part: Part, histogram: Shared, high: Value, bins: Value, shift: Value) -> None:
-    """Counts ordinals from `high` down in the last `bins` bins, each `2 ** shift` wide, and totals every 32 bins."""
+    An ordinal is "rough" unless it is its bin's highest. None is if BF16 values are held as float32, or if all that
+    is left is a mask's -inf or a ReLU's zeros. Only if it `looks` does this count rough ones.
+    """
     used, width = histogram + (_BINS - bins), bins << shift
     low = high - width + 1
 
     def count(octet: Octet) -> None:
-        for x in octet:  # A predicate would cost a branch each; adding to the spare bin costs nothing.
-            used.update("add", lanes.least_unsigned(lanes.shift_right(high - x, shift), bins), 1)
+        depths = [lanes.least_unsigned(high - x, width) for x in octet]
+        for depth in depths:  # A predicate would cost a branch each; adding to the spare bin costs nothing.
+            used.update("add", lanes.shift_right(depth, shift), 1)
+        if looks:
+            histogram.update("or", _DEPTHS + team.lane, functools.reduce(operator.or_, depths))
 
     def step(octets: list[Octet], _: None) -> None:
         for octet in octets:  # Most have no ordinal within the range, and are skipped.
@@ -207,16 +219,21 @@ def _count(team: Team, part: Part, histogram: Shared, high: Value, bins: Value, 
 
     part.fold(step, None)
     lanes.sync_cta()  # The bins are complete.
+    is_rough = looks and histogram.load(_DEPTHS + team.lane)[0] & ((1 << shift) - 1) != 0
+    rough = lanes.pick(is_rough, 1 << _COUNT_BITS, 0)
     starts = range(0, _BINS, team.config.threads)
     counts = [histogram.load(start + team.cta.thread)[0] for start in starts]
     for start, mine in zip(starts, counts, strict=True):
-        histogram.store(_TOTALS + start // 32 + team.warp, lanes.warp_reduce("add", mine), where=team.lane == 0)
+        total = lanes.warp_reduce("add", mine + rough)
+        histogram.store(_TOTALS + start // 32 + team.warp, total, where=team.lane == 0)
 
 
 def _locate(team: Team, histogram: Shared, need: Value) -> _Verdict:
     """One warp finds the `need`-th ordinal: with a lane for each 32 bins, and then for each bin of those."""
     lane = team.lane
-    coarse, coarse_before = team.total(histogram, _TOTALS + lane)
+    totals = team.total(histogram, _TOTALS + lane)
+    is_rough = lanes.warp_ballot(lanes.shift_right(totals[0], _COUNT_BITS) != 0)
+    coarse, coarse_before = (x & (1 << _COUNT_BITS) - 1 for x in totals)
     passed = lanes.warp_scan(coarse) < need
     run = lanes.warp_count(passed)
     fine, fine_before = team.total(histogram, (run & 31) * 32 + lane)
@@ -229,4 +246,4 @@ def _locate(team: Team, histogram: Shared, need: Value) -> _Verdict:
     if team.spread is not False:
         mine = lanes.pick(passed, coarse_before, 0) + lanes.pick(fine_passed, fine_before, 0)
         before = lanes.warp_reduce("add", mine), lanes.shuffle(fine_before, index)
-    return _Verdict(run * 32 + index, above, lanes.shuffle(fine, index), *before)
+    return _Verdict(run * 32 + index, above, lanes.shuffle(fine, index), is_rough, *before)

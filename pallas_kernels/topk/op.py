@@ -102,9 +102,14 @@ def _launch(launcher: Launcher, call: TopK[Buffer], out: Result[Buffer]) -> None
 
     count, width = scores.shape
     longest = min(width, tables.capacity(table) if table else width)
-    longest += 0 if scores.aligned and call.starts is None else _MOST_SKEW
+    if not scores.aligned:
+        longest += _MOST_SKEW
+    elif call.starts is not None:  # The skew is then part of the row.
+        longest = min(longest + _MOST_SKEW, width)
     shape = coarse.shape(launcher, count, longest, coarse=launcher.is_coarse)
     chosen, best = config.choose(launcher.device, *shape, coarse.most_k(launcher, call.k)), None
+    if scores.dtype.itemsize == 4:
+        chosen = config.with_spare(chosen)
     rows = kernels.Rows(scores, call.lengths, call.starts, table and tables.operand(table))
     if chosen.segment and not chosen.fused:
         best = launch_maxima(launcher, rows, shape, segment=chosen.segment, direct=chosen.direct, skewed=True)

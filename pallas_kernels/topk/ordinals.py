@@ -23,8 +23,8 @@ from pallas_kernels.gpu.ptx import Value
 ABSENT = lanes.INT_MIN
 """The ordinal of a position that must never be chosen. It is below that of -inf."""
 
-LOWEST = -0x7F800000
-"""No other ordinal is lower."""
+LOWEST, HIGHEST = -0x7F800000, 0x7F800000
+"""All other ordinals lie between these."""
 
 _SIGN = lanes.INT_MIN
 
@@ -63,7 +63,7 @@ class Row:
     lowest_is_absent: bool = False
     """For float32: -inf and NaN mark what must not be chosen."""
     ceiling: int | None = None
-    """See `cut.Spacing`. Only for rows that are searched without maxima."""
+    """See `cut.survey`. Only for rows that are searched without maxima."""
 
     @classmethod
     def of(cls, array: Global, row: Value, start: Value, length: Value) -> "Row":

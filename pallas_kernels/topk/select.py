@@ -10,13 +10,14 @@ best maxima, ties included, because segments are consecutive and tie to the lowe
     maxima       3  |  9  |  4  |  9  |  7       the first search lists segments 1 and 3
     listed            9 2         8 9            the second picks positions 2 and 7
 
+A few segments too many do no harm, so the first search need not be exact. It also gives the second one its range.
 A cluster deals the listed segments out afresh between the two, because they often lie together.
 
 Shared memory, in words:
     dealt       k / cluster + 1    this CTA's part of the listed segments
     listed      k                  the segments that won in this CTA
     maxima      one a segment      only if the team works them out itself
-    searches    2,252 each         what `cut` and `collect` need
+    searches    2,316 each         what `cut` and `collect` need
     winners     k                  indices within this CTA's part
 
 A few rows are bound by the latency of barriers, three or so for each histogram. Many long rows are bound by memory.
@@ -36,7 +37,7 @@ from pallas_kernels.topk import collect, cut
 from pallas_kernels.topk.collect import Winners
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.maxima import reduce_locally
-from pallas_kernels.topk.ordinals import LOWEST, Octet, Row
+from pallas_kernels.topk.ordinals import HIGHEST, LOWEST, Octet, Row
 from pallas_kernels.topk.output import Destination
 from pallas_kernels.topk.team import Loader, Part, Team
 
@@ -47,12 +48,11 @@ _AMONG_SCORES, _AMONG_MAXIMA = 0, 1
 
 def resources(config: Config, most_k: int = 0) -> Resources:
     """For a kernel that calls `select`. `most_k` is that of a second call, if it makes one."""
-    k = config.most_k
-    words = {"searches": (2 if config.segment else 1) * _SEARCH_WORDS, "winners": max(k, most_k)}
+    words = {"searches": (2 if config.segment else 1) * _SEARCH_WORDS, "winners": max(config.most_k, most_k)}
     if config.segment:
-        words["listed"] = k
+        words["listed"] = config.most_listed
     if config.segment and config.cluster > 1:
-        words["dealt"] = -(-k // config.cluster) + 1
+        words["dealt"] = -(-config.most_listed // config.cluster) + 1
     if config.fused:
         words["maxima"] = config.longest // (config.segment * config.cluster)
     return Resources(config.threads, config.cluster, words)
@@ -77,7 +77,7 @@ def select(cta: Cta, config: Config, k: Value, scores: Row, maxima: Row | None, 
 class _Selection:
     def __init__(self, cta: Cta, config: Config, k: Value, scores: Row, maxima: Row | None) -> None:
         self.cta, self.config, self.k, self.scores, self.maxima = cta, config, k, scores, maxima
-        self.segment_octets, self.most_dealt = config.segment // 8, -(-config.most_k // config.cluster)
+        self.segment_octets, self.most_dealt = config.segment // 8, -(-config.most_listed // config.cluster)
         # The row's length decides, on the device, whether it needs its maxima and whether it needs the cluster.
         self.is_segmented = bool(config.segment) and scores.end > config.direct
         self.length = lanes.pick(self.is_segmented, lanes.divide_up(scores.end, config.segment or 1), scores.end)
@@ -89,19 +89,27 @@ class _Selection:
         config, team = self.config, self.team
         self.first, count = team.part(lanes.divide_up(self.length, 8))
         floor: Value = LOWEST
+        top: Value = HIGHEST
         most = self._most_octets(config.longest)
 
         # For a long row, narrow it to its best segments.
         if config.segment:
-            floor, count = lax.cond(
-                self.is_segmented, lambda: self._list_segments(count), lambda: (lanes.i32(LOWEST), count)
+            floor, top, count = lax.cond(
+                self.is_segmented, lambda: self._list_segments(count), lambda: (lanes.i32(floor), lanes.i32(top), count)
             )
-            most_listed = self.most_dealt if config.fused else config.most_k
+            most_listed = self.most_dealt if config.fused else config.most_listed
             most = max(self._most_octets(config.direct), most_listed * self.segment_octets)
 
         # Search among the scores, and write the winners.
         part = Part(team, self._load_scores, count, most)
-        _, winners = self._search(_AMONG_SCORES, part, floor, self.scores.end <= self.k, self.cta.shared.winners)
+        all_win: Value = self.scores.end <= self.k
+        if team.spread is not False:  # CTAs learn their places by counting.
+            all_win &= ~team.spread
+        top = lax.cond(all_win | self.is_segmented, lambda: lanes.i32(top), lambda: self._survey(_AMONG_SCORES, part))
+        if self.scores.ceiling is not None:
+            part.cap(top)
+        goal = cut.Goal(self.k, floor, top, all_win if config.most_k else True)
+        _, winners = self._search(_AMONG_SCORES, part, goal, self.cta.shared.winners)
         destination.write(team, winners, self._position_of_winner)
         team.either(lanes.sync_cluster, lambda: None)  # No CTA may exit while another reads its histogram.
 
@@ -109,25 +117,29 @@ class _Selection:
         """In a CTA's part of a row, whether it works alone or not."""
         return -(-max(min(longest, self.config.resident), -(-longest // self.config.cluster)) // 8)
 
-    def _search(self, search: int, part: Part, floor: Value, all_win: Value, into: Shared) -> tuple[Value, Winners]:
-        """Lists the winners in `into`. Also returns an ordinal that none of them is below."""
-        team, memory = self.team, self.cta.shared.searches + search * _SEARCH_WORDS
-        all_win = all_win if team.spread is False else all_win & ~team.spread  # CTAs learn their places by counting.
-        spacing = cut.Spacing.of(self.scores.dtype.name, self.scores.ceiling)
-        found = cut.find(team, part, memory, spacing, self.k, floor, all_win if self.config.most_k else True)
-        return found.low, collect.collect(team, part, memory + cut.WORDS, found, self.k, into)
+    def _survey(self, search: int, part: Part) -> Value:
+        return cut.survey(
+            self.team, part, self.cta.shared.searches + search * _SEARCH_WORDS, self.scores.ceiling, self.k
+        )
 
-    def _list_segments(self, count: Value) -> tuple[Value, Value]:
-        """Searches among `count` octets of maxima. Returns a floor for the scores, and how many octets are ours."""
+    def _search(self, search: int, part: Part, goal: cut.Goal, into: Shared) -> tuple[Value, Winners]:
+        """Lists the winners in `into`. Also returns an ordinal that none of them is below."""
+        memory = self.cta.shared.searches + search * _SEARCH_WORDS
+        found = cut.find(self.team, part, memory, self.scores.dtype.name, goal)
+        return found.low, collect.collect(self.team, part, memory + cut.WORDS, found, into)
+
+    def _list_segments(self, count: Value) -> tuple[Value, Value, Value]:
+        """Searches among `count` octets of maxima. Returns bounds on the winners, and how many octets are ours."""
         config, team, shared = self.config, self.team, self.cta.shared
         part = Part(team, self._maxima_loader(count), count, self._most_octets(config.longest // config.segment))
-        floor, listed = self._search(_AMONG_MAXIMA, part, LOWEST, self.length <= self.k, shared.listed)
+        goal = cut.Goal(self.k, LOWEST, self._survey(_AMONG_MAXIMA, part), spare=config.spare)
+        floor, listed = self._search(_AMONG_MAXIMA, part, goal, shared.listed)
         each = 8 * lanes.divide_up(lanes.divide_up(self.length, 8), config.cluster)  # Maxima in a member's part.
         mine = team.either(
-            lambda: team.deal(shared.listed, listed.before, listed.total, config.most_k, each, shared.dealt),
+            lambda: team.deal(shared.listed, listed.before, listed.total, config.most_listed, each, shared.dealt),
             lambda: listed.here,
         )
-        return floor, mine * self.segment_octets
+        return floor, goal.top, mine * self.segment_octets
 
     def _maxima_loader(self, count: Value) -> Loader:
         if (maxima := self.maxima) is None:
@@ -145,7 +157,7 @@ class _Selection:
         nth, segments = lanes.divide(index, self.segment_octets), self.cta.shared.listed
         if config.cluster > 1:
             segments = Shared(lanes.pick(spread, self.cta.shared.dealt.address, segments.address))
-        (segment,) = segments.load(lanes.least(nth, lanes.pick(spread, self.most_dealt, config.most_k) - 1))
+        (segment,) = segments.load(lanes.least(nth, lanes.pick(spread, self.most_dealt, config.most_listed) - 1))
         return lanes.pick(self.is_segmented, (segment - nth) * self.segment_octets + index, self.first + index)
 
     def _position_of_winner(self, i: Value) -> Value:

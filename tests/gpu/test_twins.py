@@ -28,7 +28,9 @@ from pallas_kernels.gpu.ptx import numbered
 from tests.blocks import support as blocks_support
 from tests.calls import CALLS
 from tests.gpu import ptx_digests
+from tests.indexer.support import ragged
 from tests.kda import support as kda_support
+from tests.scoring.test_integers import with_scales
 from tests.support import BF16, E5M2, SMALL_GPU, Ops, arrays, map_arrays, problem, random_scores, tensors, vectors
 from tests.test_random import assert_agree, reference
 
@@ -43,6 +45,7 @@ def _calls():
     more = [
         ("kda_verify", map_arrays(lambda x: x.astype(F16) if x.dtype == BF16 else x, half)),
         ("block_scores", lse),
+        ("fp4_scores", vars(with_scales(ragged([2], [200], 256)[0], 125, 3)) | {"rows_per_request": 2}),
         ("quantize_fp4", dict(x=vectors(0, 9, dtype=F16, spread=5))),
         ("top_k", dict(scores=random_scores(4, 3, 20000, F16), k=40, lengths=np.int64([20000, 2**40, 9]))),
         ("top_k", dict(scores=random_scores(0, 9, 40000, np.float32), k=9)),

@@ -18,7 +18,19 @@ from pallas_kernels.gpu.devices import H100
 from pallas_kernels.indexer import scratch
 from tests.blocks import support as blocks_support
 from tests.indexer.support import as_slot_list, layers, ragged, with_normal_queries
-from tests.support import DEVICE, INT_MAX, REFERENCE, Ops, assert_same, ints, padded, problem, tensors
+from tests.support import (
+    DEVICE,
+    INT_MAX,
+    REFERENCE,
+    Ops,
+    assert_same,
+    candidate_lists,
+    ints,
+    padded,
+    problem,
+    recording_kernels,
+    tensors,
+)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -180,7 +192,7 @@ def test_a_long_prompt_needs_few_kernels_and_one_size_of_scratch(plans, listed):
         bridge.select_dense(*x, **options)
         bridge.select_from_candidates(*x, blocks, **options)
     for role in range(3):
-        assert len({step.kernel for plan in plans[role::3] for step in plan.steps}) <= 8
+        assert len({step.kernel for plan in plans[role::3] for step in plan.steps}) <= (8, 8, 10)[role]
         assert max(plan.scratch_bytes for plan in plans[role::3]) == plans[role].scratch_bytes <= 2**28
 
 
@@ -268,3 +280,48 @@ X = problem([5, 9], 128)
 def test_a_bad_argument_is_named(ops, changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ops.select_dense(**vars(X) | changes)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, dict(rows_per_request=3), dict(rows_per_request=6, memory_budget=5000)], ids=str
+)
+@given(st.integers(0, 99))
+def test_packed_queries_select_as_their_values_do(torch_ops, options, seed):
+    x = with_normal_queries(ragged([6], [300], 320, heads=21, seed=seed)[0], seed)
+    payload, scales = REFERENCE.quantize_fp4(x.q)
+    packed, plain = x.replace(q=payload), x.replace(q=REFERENCE.dequantize_fp4(payload, scales))
+    blocks = candidate_lists(seed, 6, 12, 320)
+    got = torch_ops.select_from_candidates(*packed, blocks, k=32, q_scales=scales, **options)
+    assert_same(got, torch_ops.select_from_candidates(*plain, blocks, k=32))
+    got = torch_ops.select_and_publish(*packed, k=32, num_candidates=12, q_scales=scales, **options)
+    assert_same(got, torch_ops.select_and_publish(*plain, k=32, num_candidates=12))
+
+
+def test_every_front_end_takes_packed_queries(ops):
+    x = problem([300, 65], 320)
+    payload, scales = REFERENCE.quantize_fp4(x.q)
+    packed, plain = x.replace(q=payload), x.replace(q=REFERENCE.dequantize_fp4(payload, scales))
+    for each in (ops, REFERENCE):
+        assert_same(each.fp4_scores(*packed, q_scales=scales), REFERENCE.fp4_scores(*plain))
+        assert_same(each.select_dense(*packed, k=9, q_scales=scales), REFERENCE.select_dense(*plain, k=9))
+
+
+@pytest.mark.parametrize("is_prefill", [False, True])
+@given(st.integers(0, 99))
+def test_rows_whose_lists_have_every_block_may_be_mixed_with_others(torch_ops, is_prefill, seed):
+    """The two kinds go to different scorers. The lists have room for 12 blocks, which the second request outgrows."""
+    x, row_starts = ragged([11] * 3, [70, 102, 300], 320, heads=8, seed=seed, damage=0.05)
+    blocks, rng = np.tile(np.arange(12, dtype=np.int32), (33, 1)), np.random.default_rng(seed)
+    blocks += (blocks >= rng.integers(0, 24, (33, 1))).astype(np.int32)  # Some lack a block.
+    options = dict(row_starts=row_starts) if is_prefill else dict(rows_per_request=11, is_sorted=True)
+    with bridge.dispatch.coarsely(is_prefill), recording_kernels() as seen:
+        got = torch_ops.select_from_candidates(*x, blocks, k=32, **options)
+    assert_same(got, REFERENCE.select_from_candidates(*x, blocks, k=32))
+    assert {"score_groups", "score_rows"} <= {kernel.name for kernel in seen}
+
+
+def test_more_groups_than_a_ctas_lanes_are_shared_out(torch_ops):
+    """Most are empty, as in a graph's padding."""
+    counts = np.random.default_rng(0).choice([0, 1, 3], 600, p=[0.95, 0.03, 0.02])
+    x, row_starts = ragged(counts, [3] * 599 + [200], 256, heads=8)
+    assert_same(torch_ops.fp4_scores(*x, row_starts=row_starts), REFERENCE.fp4_scores(*x))

@@ -21,15 +21,13 @@ class Doubled:
     """It stores keys as they are, with a scale of 2."""
 
     payload_bytes: int = 256
+    order: tuple = tuple(range(8))
 
     def read_scale(self, scales, key, quarter):
         return scales.load(key)[0]
 
-    def widen(self, payloads, scales):
-        return [[packed.multiply_pairs(x, scale) for x in words] for words, scale in zip(payloads, scales, strict=True)]
-
-    def query_pair(self, pairs, i):
-        return pairs[i]
+    def widen(self, keys):
+        return [[packed.multiply_pairs(x, key.scale) for x in key.payload] for key in keys]
 
     def store(self, share, x, payload, scale, where):
         for half, values in enumerate(x):
@@ -66,7 +64,7 @@ def test_keys_are_stored_and_scored_in_the_format_that_is_given(kernels, rows_pe
     empty = np.zeros((SLOTS // PAGE, 260 * PAGE), np.uint8)
     cache = dispatch.run(STORE, writer_op.StoreKeys(empty, keys, slots, None, None, None, False, None), "pallas")
     table = pk.TokenTable(slots[None], ints(0, 0)) if by_token else pk.PageTable(pages[None], PAGE, ints(0, 0))
-    call = scoring.Scoring(q, weights, cache, table, lengths, None, None, rows_per_request, None)
+    call = scoring.Scoring(q, weights, cache, table, lengths, None, None, rows_per_request, None, None)
 
     products = np.maximum(np.einsum("rhd,nd->rnh", q.astype("f4"), 2 * keys.astype("f4")), 0)
     want = (products * weights.astype("f4")[:, None]).sum(-1).astype(BF16).astype("f4")

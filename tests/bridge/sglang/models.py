@@ -146,6 +146,24 @@ def deepseek_v41():
         assert agreed >= compare.least_share(what) * total > 0, checks.counts
     Hook.__call__ = serve
     _shared_prefills(server, layers)
+    _packed_queries(server, layers, scoring)
+
+
+def _packed_queries(server, layers, scoring):
+    """Queries that the engine packed ahead select as they do unpacked, and nothing is projected again."""
+    backend, x = server.runner.attn_backend, torch.randn(2, 256).bfloat16()
+
+    def picks(layer, batch, hidden, **packed):
+        arguments = layer, hidden, hidden, batch.req_pool_indices, batch.positions
+        backend._low_ratio_index_topk(*arguments, batch, **packed)
+        return backend._make_low_ratio_decode_indexer_inputs(*arguments, batch.forward_mode).out_page_indices.clone()
+
+    with server.batch("DECODE", [3, 1], [1500, 130], [1, 1]) as batch:
+        for layer in layers:
+            q = scoring.quantize_index_q(layer.indexer.queries(x, layer.freqs_cis, batch.positions))
+            unrelated, want = picks(layer, batch, -x), picks(layer, batch, x)
+            got = picks(layer, batch, -x, index_q=(*q, layer.indexer.head_weights(x).float()))
+            assert torch.equal(got, want) and not torch.equal(got, unrelated)
 
 
 def _shared_prefills(server, layers):
