@@ -21,6 +21,7 @@ import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels._x import X
 from pallas_kernels import tables
 from pallas_kernels.blocks import reduction, stream
 from pallas_kernels.blocks.config import MAX_QUERIES, WARPS, Config
@@ -88,9 +89,14 @@ def score_blocks(
             visit(_Task(group, mine, stretch.first, lengths))
 
     tables.prefetch_lines(table, cta.thread)
+    if X.get("len", 1):
+        for x in (shard.lengths, getattr(table, "requests", None)):
+            if x: x.at(8 * cta.thread).prefetch(where=8 * cta.thread < x.shape[0])
     if config.prefetch:
         for_each_task(shard.opened(), scorer.prefetch)
     lanes.await_previous_kernel()
+    for x in (shard.lengths, getattr(table, "requests", None)):
+        if x: x.at(4 * cta.thread).touch(cta.shared.sink, where=4 * cta.thread < x.shape[0])
     for_each_task(opened := shard.opened(), scorer.run)
     if fill:
         fill_unseen(lane, index, warps, queries, opened, scores)

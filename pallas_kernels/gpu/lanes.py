@@ -288,6 +288,16 @@ def sync_cluster() -> None:
     )
 
 
+def leave_cluster() -> None:
+    """Says that this thread will read no other CTA's shared memory again. `await_cluster` must follow."""
+    ptx("barrier.cluster.arrive.relaxed.aligned;", twin=lambda machine: machine.require_together(32))
+
+
+def await_cluster() -> None:
+    """Waits until all have left the cluster, since no CTA may exit while another reads its shared memory."""
+    ptx("barrier.cluster.wait.aligned;", twin=Machine.sync_cluster)
+
+
 def await_previous_kernel() -> None:
     """A kernel may start while its predecessor runs, and until it calls this may use global memory only for hints.
 

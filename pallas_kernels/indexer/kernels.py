@@ -16,7 +16,8 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.records import Selection
+from pallas_kernels.indexer.listing import Listing
+from pallas_kernels.records import PageTable, Selection
 from pallas_kernels.scoring.context import BLOCK, Context
 from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.topk import maxima, select
@@ -52,6 +53,7 @@ def select_positions(
         # The scorer admits this kernel only after its own wait, so everything but its output is ready.
         length = context.length(row)
         line = tables.Line.of(context.table, row, row < context.rows)
+        listing = context.reach is not None and Listing.of(context, row, length)
         lanes.await_previous_kernel()
 
         def words(columns: list[Value], exist: list[Value]) -> list[list[Value] | None]:
@@ -60,8 +62,19 @@ def select_positions(
 
         def choose() -> None:
             ordinals = Row.of(scores, row, 0, context.columns(length))
-            segments = maxima.row(block_maxima, row, ordinals, BLOCK) if block_maxima and config.segment else None
-            select.select(cta, config, k, ordinals, segments, Destination(row, [out.positions, out.slots], words))
+            segments = maxima.row(block_maxima, row, ordinals, BLOCK).load if block_maxima and config.segment else None
+            if context.reach is not None:
+                ordinals, segments = listing.scores(ordinals), segments and listing.maxima(block_maxima[row], segments)
+            destination = Destination(row, [out.positions, out.slots], words, hint=hint)
+            select.select(cta, config, k, ordinals, segments, destination)
+
+        def hint() -> None:
+            if within:
+                return
+            if context.candidates:
+                context.candidates.at(row, 8 * cta.thread).touch(cta.shared.sink, where=64 * cta.thread < context.columns(length))
+            if out.slots and isinstance(context.table, PageTable):
+                line.entries.at(8 * cta.thread).touch(cta.shared.sink, where=(8 * context.table.page_size * cta.thread < length) & line.exists)
 
         if published is None or block_maxima is None:
             choose()

@@ -69,6 +69,8 @@ def launch(
     # Decode takes all rows at once, with a selection tuned to them. All else goes in slabs, with one for any shape.
     scratch, all_rows = scratch_of(call), rank_rows(call)
     budget = call.memory_budget or (PREFILL_BUDGET if scorer.is_coarse and launcher.passes_sizes else DEFAULT_BUDGET)
+    gain = 1 if candidates is None else scorer.sharing_gain()
+    scratch = scratch.with_gain(gain, all_rows, budget)
     in_slabs = (scorer.is_coarse or call.world > 1 or all_rows > scratch.fitting(budget)) and all_rows > 0
     if in_slabs:
         rows = selected_rows = scratch.slab_rows(all_rows, budget)
@@ -79,11 +81,11 @@ def launch(
 
     if call.memory_budget:
         launcher.reserve(scratch.reserved(all_rows, call.memory_budget))
-    scores = launcher.empty((rows, scratch.width), "int16")
+    scores = launcher.empty((rows, scratch.scored), "int16")
     needs_best = bool(chosen.segment or published)
     # Ragged rows get them even so, which leaves a server one scorer fewer to compile.
     has_best = needs_best or (call.row_starts is not None and candidates is None)
-    best = maxima.allocate(launcher, rows, scratch.width, BLOCK, scores.dtype) if has_best else None
+    best = maxima.allocate(launcher, rows, scratch.scored, BLOCK, scores.dtype) if has_best else None
     lists = None if is_sorted or not rows else launcher.empty((rows, scratch.listed or 0), "int32")
     reused = [x for x in (scores, best, lists) if x]
 
@@ -93,6 +95,8 @@ def launch(
             sorting = bind(sort.sort_candidates, context=context, within=slab, out=lists)
             launcher.per_thread(sorting, sort.resources(scratch.capacity), grid=rows, updates=[lists])
             context = dataclasses.replace(context, candidates=lists, lists_are_scratch=True)
+        if gain > 1:
+            context = dataclasses.replace(context, reach=Size(scratch.scored))
         scorer.launch(context, scores, best, slab=slab, width=config.width_class(launcher, scratch))
         selecting = bind(
             kernels.select_positions,

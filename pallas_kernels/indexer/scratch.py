@@ -14,6 +14,11 @@ MOST_ROWS = 4096
 
 _ROUNDING = 3 * 256
 """Each part of the scratch starts on a multiple of 256 bytes."""
+_LARGE_SLAB = 512
+
+
+def _whole_chunks(scores: int) -> int:
+    return -(-scores // 64) * 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,13 +27,26 @@ class Scratch:
 
     capacity: int
     listed: int | None
+    gain: float = 1
+    """A consumer scores rows whole if they are at most this many times as long as its lists' room."""
 
     @property
     def width(self) -> int:
-        return -(-(self.capacity if self.listed is None else BLOCK * self.listed) // 64) * 64
+        """Of what is selected from."""
+        return _whole_chunks(self.capacity if self.listed is None else BLOCK * self.listed)
+
+    @property
+    def scored(self) -> int:
+        """The most scores that a row can have."""
+        return _whole_chunks(self.width * int(2 * self.gain) // 2)
 
     def bytes(self, rows: int) -> int:
-        return rows * (2 * self.width + 2 * self.width // BLOCK + 4 * (self.listed or 0)) + _ROUNDING
+        return rows * (2 * self.scored + 2 * self.scored // BLOCK + 4 * (self.listed or 0)) + _ROUNDING
+
+    def with_gain(self, gain: float, rows: int, memory_budget: int) -> "Scratch":
+        """As much of it as leaves the slabs large."""
+        wider = dataclasses.replace(self, gain=gain)
+        return wider if wider.fitting(memory_budget) >= min(rows, _LARGE_SLAB) else self
 
     def check(self, memory_budget: object) -> None:
         if memory_budget is not None:

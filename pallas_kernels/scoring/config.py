@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from pallas_kernels._x import X
 from pallas_kernels import groups
 from pallas_kernels.gpu import tensor_core
 from pallas_kernels.gpu.devices import Device
@@ -63,7 +64,7 @@ class Config:
         return 2 * stream.stage_words(self.tiles, key_format)
 
     def shared_words(self, key_format: KeyFormat) -> dict[str, int]:
-        words = {"keys": self.warpgroups * self.stream_words(key_format)}
+        words = {"keys": self.warpgroups * self.stream_words(key_format), "sink": 32}
         if self.warpgroups > 1:  # Only the group scorer has several.
             words |= {"sums": self.threads // 32, "ones": tensor_core.ONES_WORDS}
         return words | queries.shared_words(self.products * self.rows_at_once, self.heads, self.integers)
@@ -118,7 +119,7 @@ class _Registers(NamedTuple):
 def _registers(device: Device) -> _Registers:
     """Four warpgroups get 128 registers a thread, which are enough only with `wgmma`. Wider products would spill."""
     if device.capability == (9, 0):
-        return _Registers(warpgroups=4, rows_at_once=4, rows=12, columns=384, columns_at_once=64)
+        return _Registers(warpgroups=X.get("wg", 4), rows_at_once=4, rows=12, columns=384, columns_at_once=64)
     return _Registers(warpgroups=2, rows_at_once=2, rows=6, columns=192)
 
 
@@ -132,9 +133,9 @@ def for_groups(launcher: Launcher, key_format: KeyFormat, heads: int, rows: int,
     bytes_for_two_tiles = 4 * Config(heads, tiles=2, ctas=0).stream_words(key_format) * room.warpgroups
     return Config(
         heads,
-        tiles=2 if bytes_for_two_tiles <= device.shared_bytes // _KEYS_SHARE else 1,
-        ctas=device.multiprocessors,
-        gap=3,
+        tiles=X.get("tiles", 2) if bytes_for_two_tiles <= device.shared_bytes // _KEYS_SHARE else 1,
+        ctas=X.get("ctas", device.multiprocessors),
+        gap=X.get("gap", 3),
         prefetch=launcher.overlaps and not is_ragged,
         rows=rows,
         rows_at_once=at_once,
@@ -157,3 +158,8 @@ def most_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Tabl
 def groups_suit_lone_rows(device: Device, key_format: KeyFormat, heads: int) -> bool:
     """With so many heads INT8 pays even for one row, and only the group scorer has the registers for it."""
     return heads > 48 and _has_integers(device, key_format)
+
+
+def sharing_gain(rows: int) -> float:
+    """About how much faster a row's keys are scored in a group of so many rows than alone."""
+    return 1 if rows == 1 else 1.5 if rows < 4 else 2 if rows < 8 else 3

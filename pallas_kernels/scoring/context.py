@@ -28,8 +28,10 @@ class Context:
     is_sorted: bool = static(default=False)
     lists_are_scratch: bool = static(default=False)
     """`candidates` has only the rows of the current slab."""
-    only: Literal["covered", "uncovered"] | None = static(default=None)
-    """Other rows seem empty. A row is "covered" if its sorted list has every block, so that columns are positions."""
+    reach: Value | None = None
+    """Rows up to this length are scored whole in spite of their candidates, because they can then share their reads."""
+    only: Literal["within reach", "beyond reach"] | None = static(default=None)
+    """Other rows seem empty."""
 
     def within(self, slab: OpenSlab) -> "Context":
         lists = self.candidates if self.lists_are_scratch else self.candidates and slab.of_input(self.candidates)
@@ -40,6 +42,14 @@ class Context:
     def rows(self) -> Value:
         return self.lengths.shape[0]
 
+    def prefetch(self, thread: Value) -> None:
+        self.lengths.at(thread).prefetch(where=thread < self.rows)
+
+    def touch(self, cta) -> None:
+        self.lengths.at(cta.thread).touch(cta.shared.sink, where=cta.thread < self.rows)
+        if (x := getattr(self.table, "requests", None)):
+            x.at(cta.thread).touch(cta.shared.sink, where=cta.thread < self.rows)
+
     def length(self, row: Value) -> Value:
         """Visible keys; 0 for a row past the last."""
         given = self.lengths.integer(row, where=row < self.rows)
@@ -48,20 +58,18 @@ class Context:
         length = lanes.clamp(given, 0, tables.capacity(self.table))
         if self.only is None:
             return length
-        assert self.candidates and self.is_sorted
-        last = lanes.divide_up(length, BLOCK) - 1
-        is_covered = self.candidates.integer(row, last, where=lanes.below(last, self.candidates.shape[1])) == last
-        return lanes.pick(is_covered, *((length, 0) if self.only == "covered" else (0, length)))
+        assert self.reach is not None
+        return lanes.pick(length <= self.reach, *((length, 0) if self.only == "within reach" else (0, length)))
 
     def columns(self, length: Value) -> Value:
         """How many scores a row of this length has. The visible blocks of a sorted list are its first."""
-        if self.candidates is None or self.only == "covered":
+        if self.candidates is None:
             return length
         listed = self.candidates.shape[1]
         return BLOCK * (lanes.least(listed, lanes.divide_up(length, BLOCK)) if self.is_sorted else listed)
 
     def block_of(self, row: Value, column: Value, where: Value) -> Value:
         """The block that holds a column, as listed; -1 where there is none."""
-        if self.candidates is None or self.only == "covered":
+        if self.candidates is None:
             return lanes.pick(where, lanes.divide(column, BLOCK), -1)
         return self.candidates.integer(row, lanes.divide(column, BLOCK), where=where)

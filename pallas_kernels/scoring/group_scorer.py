@@ -18,6 +18,7 @@ from collections.abc import Sequence
 import jax
 from jax.experimental import pallas as pl
 
+from pallas_kernels._x import X
 from pallas_kernels import tables
 from pallas_kernels.gpu import lanes, tensor_core
 from pallas_kernels.gpu.kernel import Cta
@@ -61,6 +62,7 @@ def score_groups(
         prefetch(cta, config, cache.pool(layer), context, queries, early, lambda i: groups.get(i, context.rows))
     tensor_core.store_ones(cta.shared.ones, cta.thread)  # They are published with the queries.
     lanes.await_previous_kernel()
+    context.touch(cta)
     pool, lane = cache.pool(layer), cta.thread & 31
     crew = Crew(config.threads // 32, lanes.warp_index(cta.thread), cta.shared.sums)
     staging = Staging(cta, config.threads, config.rows, config.real_heads, pool.format, config.integers)
@@ -93,6 +95,24 @@ def score_groups(
         flight = keys.start(first, cursor, stages)
         are_exact = staging.finish(queries, group, fetched)
         products = Products(cta, config, pool.format, group.count, are_exact, barrier=1 + warpgroup)
+
+        if X.get("next"):
+            @pl.when(stretch.stop * config.chunk >= stretch.length)
+            def _() -> None:
+                for start in range(0, 2 * config.rows * config.heads, config.threads):
+                    i = start + cta.thread
+                    nth = lanes.divide(i, 2 * config.heads)
+                    row = group.first + group.count + nth
+                    queries.q.at(row, (i >> 1) - nth * config.heads, (i & 1) * 64).prefetch(where=(row < context.rows) & (nth < config.rows))
+                row = group.first + group.count
+                queries.weights.at(row + cta.thread).prefetch(where=(row + cta.thread < context.rows) & (cta.thread < config.rows))
+                if X["next"] > 1:
+                    @pl.when((row < context.rows) & (cta.thread < 128))
+                    def _() -> None:
+                        n = context.length(row)
+                        KeyStream(cta.thread, config.tiles, pool, context, row, n, 8).prefetch(cta.thread * 8)
+        if X.get("idle"):
+            keys.stop = first
 
         @keys.for_each_chunk(first, flight, stages, NO_MISSES)
         def _(chunk: Chunk, misses: Value) -> Value:

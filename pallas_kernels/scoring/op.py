@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from pallas_kernels._x import X
 from pallas_kernels import axes, checks, groups, scalars, tables
 from pallas_kernels.gpu.buffer import Buffer, Size, bucket, elementwise
 from pallas_kernels.gpu.kernel import Cta
@@ -23,6 +24,9 @@ AXES = axes.vectors("lengths", "positions") | tables.AXES | {"weights": 2, "laye
 _MOST_DECODE_ROWS = 512
 _MANY_ROWS = 32
 """From here on the group scorer repays its slower start, or a launch of its own, wherever it is the faster one."""
+
+_FEW_COLUMNS = 64
+"""Rows times heads. Up to here the row scorer's quicker start gains more than shared reads would."""
 
 
 @arguments
@@ -107,19 +111,27 @@ class Scorer:
         """The kernel is tuned for rows of `width`, by default that of `scores`."""
         if not self.rows:
             return
-        grouped = self._groups()
-        outputs = _Outputs(scores, maxima, fill, slab)
-        has_many_rows = self.is_coarse or self.rows >= _MANY_ROWS
-        lone_rows_too = has_many_rows and config.groups_suit_lone_rows(self.launcher.device, self.format, self.heads)
-        # Ragged rows short of a prefill are not worth two more kernels to compile.
-        splits = self.is_coarse or (has_many_rows and grouped.starts is None)
-        if context.candidates is None and (grouped.size > 1 or lone_rows_too):
+        grouped, outputs = self._groups(), _Outputs(scores, maxima, fill, slab)
+        if context.reach is not None:
+            self._launch_groups(dataclasses.replace(context, candidates=None, only="within reach"), grouped, outputs)
+            self._launch_rows(dataclasses.replace(context, only="beyond reach"), outputs, width)
+        elif context.candidates is None and self._suits_groups(grouped):
             self._launch_groups(context, grouped, outputs)
-        elif context.is_sorted and grouped.size > 1 and splits:
-            self._launch_groups(dataclasses.replace(context, only="covered"), grouped, outputs)
-            self._launch_rows(dataclasses.replace(context, only="uncovered"), outputs, width)
         else:
             self._launch_rows(context, outputs, width)
+
+    def sharing_gain(self) -> float:
+        """About how many keys the group scorer takes in the time of one listed key, if that is worth its launch."""
+        grouped = self._groups()
+        # Ragged rows short of a prefill are not worth two more kernels to compile.
+        is_worth_it = self.is_coarse or (self.rows >= _MANY_ROWS and grouped.starts is None)
+        return config.sharing_gain(grouped.size) if is_worth_it else 1
+
+    def _suits_groups(self, grouped: groups.Groups) -> bool:
+        if grouped.size > 1:
+            return self.is_coarse or grouped.starts is not None or self.rows * self.heads > X.get("few", _FEW_COLUMNS)
+        has_many_rows = self.is_coarse or self.rows >= _MANY_ROWS
+        return has_many_rows and config.groups_suit_lone_rows(self.launcher.device, self.format, self.heads)
 
     def _launch_groups(self, context: Context, grouped: groups.Groups, out: _Outputs) -> None:
         is_ragged = grouped.starts is not None

@@ -12,6 +12,7 @@ It is bound by memory, with instruction issue close behind.
 
 import jax
 
+from pallas_kernels._x import X
 from pallas_kernels import tables
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
@@ -48,9 +49,12 @@ def score_rows(
     config: Config,
 ) -> None:
     tables.prefetch_lines(context.table, cta.thread)
+    if X.get("len", 1):
+        context.prefetch(cta.thread)
     if config.prefetch and not within:
         prefetch(cta, config, cache.pool(layer), context, queries, _schedule(config, context), _alone)
     lanes.await_previous_kernel()
+    context.touch(cta)
     pool, my_tile = cache.pool(layer), cta.thread & (config.tiles - 1)
     staging = Staging(cta, config.threads, 1, config.real_heads, pool.format, config.integers)
     if within:

@@ -7,6 +7,7 @@ two. Under a light load a row is spread over a cluster, to cut latency. Under a 
 import dataclasses
 from typing import NamedTuple
 
+from pallas_kernels._x import X
 from pallas_kernels.gpu.buffer import bucket
 from pallas_kernels.gpu.devices import Device
 
@@ -55,6 +56,10 @@ class Config:
     """What the writing of results is unrolled for, if that is less than `most_k`."""
     spare: int = 0
     """Segments that may be listed beyond the best `k`."""
+    adapts: bool = False
+    """A part that is short enough is searched with one octet a thread, by code of its own."""
+    neighbours: int = 1
+    """CTAs with a row each that form a cluster, so as to help each other with their maxima."""
 
     @property
     def most_listed(self) -> int:
@@ -62,8 +67,13 @@ class Config:
 
     @property
     def resident(self) -> int:
-        """Scores in one CTA's registers. Up to this many, the first CTA of a cluster works alone."""
+        """Scores in one CTA's registers."""
         return self.threads * self.octets * 8
+
+    @property
+    def most_alone(self) -> int:
+        """Up to this many scores, the first CTA of a cluster works alone."""
+        return self.threads * 8 if self.adapts and self.cluster > 2 and X.get("alone", 1) else self.resident
 
     @property
     def direct(self) -> int:
@@ -114,13 +124,22 @@ def _fused_team(device: Device, rows: int, length: int) -> TeamShape:
     return _team(device, rows, max(length, 4096), cached=False)
 
 
-def _can_fuse(device: Device, team: TeamShape, longest: int, segment: int) -> bool:
-    is_quick = longest <= min(team.cluster * _MOST_FUSED_PART, _MOST_FUSED_ROW)
-    words = longest // (segment * team.cluster) + _OTHER_WORDS
-    return is_quick and team.cluster <= device.widest_cluster and device.resident_ctas(words) > 0
+def _neighbours(device: Device, rows: int, team: TeamShape) -> int:
+    """As many as can form clusters that all find room at once."""
+    load = _load(device, rows)
+    return min(X.get("nb", 4), device.widest_cluster) if team.cluster == 1 and load <= 2 else 1
 
 
-def choose(device: Device, rows: int, longest: int, k: int, *, given_segment: int = 0) -> Config:
+def _can_fuse(device: Device, rows: int, config: Config) -> bool:
+    is_quick = config.longest <= min(config.cluster * config.neighbours * _MOST_FUSED_PART, _MOST_FUSED_ROW)
+    words = config.longest // (config.segment * config.cluster) + _OTHER_WORDS // config.neighbours
+    needed = max(_load(device, rows), 1) if config.neighbours > 1 else 1
+    return is_quick and config.cluster <= device.widest_cluster and device.resident_ctas(words) >= needed
+
+
+def choose(
+    device: Device, rows: int, longest: int, k: int, *, given_segment: int = 0, is_ragged: bool = False
+) -> Config:
     """`given_segment` is the size of the segments whose maxima the previous kernel can supply, if any."""
     longest, cached = bucket(longest), bool(given_segment)
     whole = Config(*_team(device, rows, longest, cached), longest, k)
@@ -132,9 +151,21 @@ def choose(device: Device, rows: int, longest: int, k: int, *, given_segment: in
     if longest <= 2 * segment * k:
         return whole
     searched = max(longest // segment, bucket(segment * k))
-    if not given_segment and _can_fuse(device, team := _fused_team(device, rows, searched), longest, segment):
-        return Config(*team, longest, k, segment, fused=True)
+    team = _fused_team(device, rows, searched)
+    fused = Config(*team, longest, k, segment, fused=True)
+    for neighbours in (_neighbours(device, rows, team) if is_ragged else 1, 1):
+        if not given_segment and _can_fuse(device, rows, fused := dataclasses.replace(fused, neighbours=neighbours)):
+            return fused
     return Config(*_team(device, rows, searched, cached), longest, k, segment)
+
+
+def for_any_length(device: Device, rows: int, config: Config) -> Config:
+    """For rows that may be far shorter than their bound. That matters while they are few enough to wait for."""
+    if "team" in X:
+        config = dataclasses.replace(config, **X["team"])
+    load = _load(device, rows)
+    adapts = config.octets > X.get("adapt", 2) and (load <= 1 or (load < _CROWDED and config.segment))
+    return dataclasses.replace(config, adapts=X.get("so", 1) if adapts else 0)
 
 
 def with_spare(config: Config) -> Config:

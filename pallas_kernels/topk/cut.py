@@ -41,8 +41,8 @@ _ANY_RANGE = -1
 """As an unsigned number."""
 _BINADE_BITS = {"float16": 26, "other": 23}
 """One binade holds 2 to this many ordinals."""
-_FIRST_RANGE_BITS = 3
-"""The first histogram spans eight binades."""
+_FIRST_RANGE, _HEADROOM = 8, 3
+"""The binades that the first histogram spans, and how many of them lie above the best of a sample."""
 _WIDEST_BIN_BITS, _ROUNDING_BITS = 32 - _BIN_BITS, 6
 _SHORT_BITS = 16
 _COUNT_BITS = 22
@@ -135,18 +135,30 @@ class Goal(NamedTuple):
     """At most `k` positions compete."""
     spare: int = 0
     """So many more may win, if that saves a pass."""
+    is_guess: Value = False
+    """Some ordinals may exceed `top`."""
+
+
+def _binade(dtype_name: str) -> int:
+    return 1 << _BINADE_BITS.get(dtype_name, _BINADE_BITS["other"])
+
+
+def guess(sample: list[Value], dtype_name: str) -> Value:
+    """In place of `survey`, which costs a cluster a barrier. Every warp must have the same sample."""
+    headroom = _HEADROOM * _binade(dtype_name)
+    return lanes.least(lanes.warp_reduce("max", lanes.largest(sample)), HIGHEST - headroom) + headroom
 
 
 def find(team: Team, part: Part, memory: Shared, dtype_name: str, goal: Goal) -> Cut:
     """`dtype_name` is that of the scores."""
-    first_range = 2 ** (_BINADE_BITS.get(dtype_name, _BINADE_BITS["other"]) + _FIRST_RANGE_BITS) - 1
+    first_range = _FIRST_RANGE * _binade(dtype_name) - 1
     top, zero = lanes.greatest(goal.top, goal.floor), lanes.i32(0)
     # With the range starting at a round number, round ordinals such as 0 and -inf are on their bins' edges in any pass.
     bits = _bin_bits(lanes.least_unsigned(top - goal.floor, first_range)) + _ROUNDING_BITS
     high = -(-top & -1 << lanes.least(bits, _WIDEST_BIN_BITS))
     everything = Cut(lanes.i32(goal.floor), high, lanes.i32(goal.k), zero, zero, zero, zero)
     first = _Search(everything, widest=lanes.i32(first_range), parity=zero, done=goal.all_win)
-    narrow = functools.partial(_narrow, team, part, memory, goal.spare, dtype_name == "int16")
+    narrow = functools.partial(_narrow, team, part, memory, goal, dtype_name == "int16")
     return lax.while_loop(lambda search: ~search.done, narrow, first).cut
 
 
@@ -154,7 +166,7 @@ def _bin_bits(covered: Value) -> Value:
     return lanes.greatest(lanes.highest_bit(covered) + (1 - _BIN_BITS), 0)
 
 
-def _narrow(team: Team, part: Part, memory: Shared, spare: int, are_short: bool, search: _Search) -> _Search:
+def _narrow(team: Team, part: Part, memory: Shared, goal: Goal, are_short: bool, search: _Search) -> _Search:
     """One pass. Short ordinals, the layers' own, are known to be multiples of 2^16, so nobody need look."""
     # Choose bins, each 2 ** shift wide, that cover the range.
     cut = search.cut
@@ -163,6 +175,9 @@ def _narrow(team: Team, part: Part, memory: Shared, spare: int, are_short: bool,
     histogram = memory + search.parity * _HISTOGRAM
     bins = lanes.shift_right(covered, shift) + 1  # The last may reach below `low`, but never as far as ABSENT.
 
+    is_open = goal.is_guess is not False and goal.is_guess & (search.widest != _ANY_RANGE)
+    if is_open is not False:
+        pl.when(is_open)(lambda: _count_above(part, histogram + (_BINS - bins), cut.high))
     _count(team, part, histogram, cut.high, bins, shift, looks=not are_short)
     team.sync()  # The totals are complete, and every CTA has left the other histogram.
 
@@ -181,9 +196,12 @@ def _narrow(team: Team, part: Part, memory: Shared, spare: int, are_short: bool,
     found, need = verdict.bin < _BINS, cut.need - verdict.above
     high = cut.high - ((verdict.bin - _BINS + bins) << shift)
     low = lanes.pick(found, high - ((1 << shift) - 1), cut.low)
-    if spare:
-        need = lanes.pick(lanes.below(verdict.ties - need, spare + 1), verdict.ties, need)
+    if goal.spare:
+        need = lanes.pick(lanes.below(verdict.ties - need, goal.spare + 1), verdict.ties, need)
     is_smooth = shift <= _SHORT_BITS if are_short else verdict.is_rough == 0
+    if is_open is not False:  # The first bin then has all that lies above it too.
+        is_too_low = is_open & (high == cut.high)
+        high, is_smooth = lanes.pick(is_too_low, HIGHEST, high), is_smooth & ~is_too_low
     done = lanes.pick(found, is_smooth | (verdict.ties == need), high < low)
     above, above_before = cut.above + verdict.above, cut.above_before + verdict.above_before
     cut = Cut(low, high, need, verdict.ties, above, above_before, verdict.ties_before)
@@ -194,6 +212,17 @@ def _clear(thread: Value, threads: int, histogram: Shared) -> None:
     for start in range(0, _BINS, 4 * threads):
         histogram.store(start + 4 * thread, 0, 0, 0, 0, where=thread < _BINS // 4)
     histogram.store(_DEPTHS + thread, 0, where=thread < 32)
+
+
+def _count_above(part: Part, first_bin: Shared, high: Value) -> None:
+    def step(octets: list[Octet], _: None) -> None:
+        flat = [x for octet in octets for x in octet]
+
+        @pl.when(lanes.largest(flat) > high)
+        def _() -> None:
+            first_bin.update("add", 0, sum(lanes.pick(x > high, 1, 0) for x in flat))
+
+    part.fold(step, None)
 
 
 def _count(team: Team, part: Part, histogram: Shared, high: Value, bins: Value, shift: Value, looks: bool) -> None:

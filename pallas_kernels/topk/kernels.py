@@ -4,6 +4,8 @@ In `top_k` a CTA or a cluster takes each row; `select` has its shared memory and
 `segment_maxima` runs first, with many CTAs for each row and no shared memory. That is bound by memory.
 """
 
+import dataclasses
+
 from jax.experimental import pallas as pl
 
 from pallas_kernels import tables
@@ -13,7 +15,7 @@ from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree
 from pallas_kernels.records import Table
-from pallas_kernels.topk import maxima, select
+from pallas_kernels.topk import maxima, neighbours, select
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.ordinals import Row
 from pallas_kernels.topk.output import Destination
@@ -76,7 +78,8 @@ def top_k(
     config: Config,
 ) -> None:
     """`best` is from `segment_maxima`. The outputs are indices, slots and values."""
-    index, (_, out_slots, out_values) = cta.index, outputs
+    index = cta.index * config.neighbours + cta.member if config.neighbours > 1 else cta.index
+    _, out_slots, out_values = outputs
     rows.prefetch(index)
     select.prepare(cta, config)
     lanes.await_previous_kernel()
@@ -96,5 +99,11 @@ def top_k(
             picks = [lanes.pick((offset > lanes.INT_MIN) & (offset < lanes.INT_MAX - x), x + offset, -1) for x in picks]
         return [picks, slots, values]
 
-    segments = None if best is None else maxima.row(best, index, scores, config.segment)
-    select.select(cta, config, k, scores, segments, Destination(index, outputs, words))
+    destination = Destination(index, outputs, words)
+    if config.neighbours > 1:
+        load, have_shared = neighbours.reduce(cta, config, lambda member: rows.row(index - cta.member + member))
+        select.select(dataclasses.replace(cta, member=0), config, k, scores, load, destination)
+        neighbours.part_company(have_shared)
+    else:
+        segments = None if best is None else maxima.row(best, index, scores, config.segment).load
+        select.select(cta, config, k, scores, segments, destination)

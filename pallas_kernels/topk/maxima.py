@@ -12,7 +12,7 @@ from pallas_kernels.gpu.buffer import Buffer, bucket
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.launcher import Launcher
-from pallas_kernels.gpu.memory import Global
+from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.topk.ordinals import ABSENT, Octet, Row, ordinal_dtype
 from pallas_kernels.topk.team import Loader
@@ -20,6 +20,8 @@ from pallas_kernels.topk.team import Loader
 THREADS = 256
 _OCTETS = 4
 """That a thread has in flight."""
+RUN = 32 * _OCTETS
+"""The octets that a warp takes at once."""
 _CTAS_PER_MULTIPROCESSOR = 16
 """Several waves, so that uneven rows even out."""
 
@@ -37,7 +39,7 @@ def parts(device: Device, rows: int, longest: int) -> int:
     return max(min(wanted, bucket(longest) // (THREADS * _OCTETS * 8)), 1)
 
 
-def _for_each_segment(scores: Row, segment: int, start: Value, stop: Value, step: Value, visit: _Visit) -> None:
+def for_each_segment(scores: Row, segment: int, start: Value, stop: Value, step: Value, visit: _Visit) -> None:
     """Over a warp's runs of octets."""
     together, lane = segment // 8, lanes.thread_index() & 31
 
@@ -57,7 +59,7 @@ def reduce(cta: Cta, scores: Row, maxima: Global, segment: int, part: Value, par
     def write(index: Value, best: Value, where: Value) -> None:
         maxima.at(index).store(size, [best >> 32 - 8 * size], where=where)
 
-    _for_each_segment(scores, segment, start, lanes.divide_up(scores.end, 8), parts * THREADS * _OCTETS, write)
+    for_each_segment(scores, segment, start, lanes.divide_up(scores.end, 8), parts * THREADS * _OCTETS, write)
 
 
 def reduce_locally(cta: Cta, threads: int, scores: Row, segment: int, first: Value, count: Value) -> Loader:
@@ -68,12 +70,18 @@ def reduce_locally(cta: Cta, threads: int, scores: Row, segment: int, first: Val
         memory.store(index - 8 * first, best, where=where)
 
     start = first * segment + (cta.thread & -32) * _OCTETS
-    _for_each_segment(scores, segment, start, (first + count) * segment, threads * _OCTETS, write)
+    for_each_segment(scores, segment, start, (first + count) * segment, threads * _OCTETS, write)
     lanes.sync_cta()  # The maxima are complete.
 
+    return loader(memory, lambda index: (index, None))
+
+
+def loader(memory: Shared, locate: Callable[[Value], tuple[Value, Value | None]]) -> Loader:
+    """For maxima in shared memory. `locate(index)` gives a maximum's word, and its member if not this CTA."""
+
     def load(octet: Value, wanted: Value) -> Octet:
-        index = lanes.pick(wanted, 8 * octet, 0)
-        return [lanes.pick(wanted, x, ABSENT) for i in (0, 4) for x in memory.load(index + i, 4)]
+        word, member = locate(lanes.pick(wanted, 8 * octet, 0))
+        return [lanes.pick(wanted, x, ABSENT) for i in (0, 4) for x in memory.load(word + i, 4, member=member)]
 
     return lambda octets, wanted: list(map(load, octets, wanted))
 

@@ -107,7 +107,10 @@ def _launch(launcher: Launcher, call: TopK[Buffer], out: Result[Buffer]) -> None
     elif call.starts is not None:  # The skew is then part of the row.
         longest = min(longest + _MOST_SKEW, width)
     shape = coarse.shape(launcher, count, longest, coarse=launcher.is_coarse)
-    chosen, best = config.choose(launcher.device, *shape, coarse.most_k(launcher, call.k)), None
+    is_ragged, best = call.lengths is not None, None
+    chosen = config.choose(launcher.device, *shape, coarse.most_k(launcher, call.k), is_ragged=is_ragged)
+    if is_ragged:
+        chosen = config.for_any_length(launcher.device, shape.rows, chosen)
     if scores.dtype.itemsize == 4:
         chosen = config.with_spare(chosen)
     rows = kernels.Rows(scores, call.lengths, call.starts, table and tables.operand(table))
@@ -117,7 +120,7 @@ def _launch(launcher: Launcher, call: TopK[Buffer], out: Result[Buffer]) -> None
     launcher.per_thread(
         bind(kernels.top_k, rows=rows, best=best, offsets=call.offsets, outputs=outputs, k=k, config=chosen),
         select.resources(chosen),
-        grid=grid,
+        grid=-(-grid // chosen.neighbours),
         writes=outputs,
     )
 

@@ -83,7 +83,7 @@ class Row:
         firsts = [octet * 8 for octet in octets]
         ends = [lanes.pick(want, self.end, 0) for want in wanted]
         words = list(map(self._words, firsts, ends))  # All loads start before any is needed.
-        ordinals = list(map(self._ordinals, words))
+        ordinals = list(map(self.ordinals, words))
         whole = [want & self._inside(first) for want, first in zip(wanted, firsts, strict=True)]
         all_whole = functools.reduce(operator.and_, whole)
         return list(lax.cond(all_whole, lambda: ordinals, lambda: list(map(self._mask, ordinals, firsts, ends))))
@@ -95,17 +95,22 @@ class Row:
             greater = functools.partial(packed.greater_float, dtype=self.dtype)
             return lax.cond(
                 self._inside(first),
-                lambda: lanes.largest(self._ordinals([functools.reduce(greater, words)])),
-                lambda: lanes.largest(self._mask(self._ordinals(words), first, self.end)),
+                lambda: lanes.largest(self.ordinals([functools.reduce(greater, words)])),
+                lambda: lanes.largest(self._mask(self.ordinals(words), first, self.end)),
             )
 
         firsts = [octet * 8 for octet in octets]
         return list(map(reduce, firsts, [self._words(first, self.end) for first in firsts]))
 
+    def sample(self, lane: Value, where: Value) -> list[Value]:
+        """Starts loading a few words for each lane, from all over a row of at least three octets."""
+        octet = 1 + lanes.divide(lane * (lanes.divide(self.end, 8) - 2), 31)
+        return self.base.advance(octet, 8 * self.dtype.itemsize).load(16, where=where)
+
     def _inside(self, first: Value) -> Value:
         return (first >= self.skew) & (first + 8 <= self.end)
 
-    def _ordinals(self, words: list[Value]) -> Octet:
+    def ordinals(self, words: list[Value]) -> Octet:
         ordinals = [x for word in words for x in to_ordinals(word, self.dtype)]
         return [lanes.pick(x == LOWEST, ABSENT, x) for x in ordinals] if self.lowest_is_absent else ordinals
 

@@ -23,11 +23,13 @@ Shared memory, in words:
 A few rows are bound by the latency of barriers, three or so for each histogram. Many long rows are bound by memory.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels._x import X
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.launcher import Resources
@@ -55,7 +57,7 @@ def resources(config: Config, most_k: int = 0) -> Resources:
         words["dealt"] = -(-config.most_listed // config.cluster) + 1
     if config.fused:
         words["maxima"] = config.longest // (config.segment * config.cluster)
-    return Resources(config.threads, config.cluster, words)
+    return Resources(config.threads, config.cluster * config.neighbours, words | {"sink": 32})
 
 
 def prepare(cta: Cta, config: Config) -> None:
@@ -65,8 +67,8 @@ def prepare(cta: Cta, config: Config) -> None:
     lanes.sync_cta()  # The first histograms are clear.
 
 
-def select(cta: Cta, config: Config, k: Value, scores: Row, maxima: Row | None, destination: Destination) -> None:
-    """`maxima` counts segments from the scores' base. It is None if there are no segments, or if they are fused."""
+def select(cta: Cta, config: Config, k: Value, scores: Row, maxima: Loader | None, destination: Destination) -> None:
+    """`maxima` counts segments from the scores' base. If there are segments and it is None, the team finds them."""
     selection = _Selection(cta, config, k, scores, maxima)
     if config.cluster == 1:
         selection.run(destination)
@@ -75,14 +77,14 @@ def select(cta: Cta, config: Config, k: Value, scores: Row, maxima: Row | None, 
 
 
 class _Selection:
-    def __init__(self, cta: Cta, config: Config, k: Value, scores: Row, maxima: Row | None) -> None:
+    def __init__(self, cta: Cta, config: Config, k: Value, scores: Row, maxima: Loader | None) -> None:
         self.cta, self.config, self.k, self.scores, self.maxima = cta, config, k, scores, maxima
         self.segment_octets, self.most_dealt = config.segment // 8, -(-config.most_listed // config.cluster)
         # The row's length decides, on the device, whether it needs its maxima and whether it needs the cluster.
         self.is_segmented = bool(config.segment) and scores.end > config.direct
         self.length = lanes.pick(self.is_segmented, lanes.divide_up(scores.end, config.segment or 1), scores.end)
         """Of what is searched first."""
-        spread = config.cluster > 1 and (scores.end if config.fused else self.length) > config.resident
+        spread = config.cluster > 1 and (scores.end if config.fused else self.length) > config.most_alone
         self.team = Team(cta, config, spread, lanes.warp_index(cta.thread))
 
     def run(self, destination: Destination) -> None:
@@ -101,50 +103,79 @@ class _Selection:
             most = max(self._most_octets(config.direct), most_listed * self.segment_octets)
 
         # Search among the scores, and write the winners.
-        part = Part(team, self._load_scores, count, most)
-        all_win: Value = self.scores.end <= self.k
+        self.is_guess: Value = False
+        if team.spread is not False and self.scores.ceiling is None and X.get("guess", 1):
+            self.is_guess = team.spread & (self.scores.end <= config.direct) if config.segment else team.spread
+            self.sample = self.scores.sample(team.lane, self.is_guess)
+        winners = self._hold(self._load_scores, count, most, lambda part: self._list_winners(part, floor, top, destination))
+        destination.write(team, winners, self._position_of_winner)
+        team.either(lanes.await_cluster if X.get("split", 1) else lanes.sync_cluster, lambda: None)
+
+    def _hold[T](self, load: Loader, count: Value, most: int, search: Callable[[Part], T]) -> T:
+        """Loads this CTA's `count` octets for a search. A few are spread over all threads, which is quicker."""
+        config = self.config
+
+        def holding(octets: int, most: int) -> T:
+            team = dataclasses.replace(self.team, config=dataclasses.replace(config, octets=octets))
+            return search(Part(team, load, count, most))
+
+        if not config.adapts:
+            return holding(config.octets, most)
+        if most <= config.threads * config.adapts:
+            return holding(config.adapts, most)
+        return lax.cond(count <= config.threads * config.adapts, lambda: holding(config.adapts, config.threads * config.adapts), lambda: holding(config.octets, most))
+
+    def _list_winners(self, part: Part, floor: Value, top: Value, destination: Destination) -> Winners:
+        team, scores = part.team, self.scores
+        all_win: Value = scores.end <= self.k
         if team.spread is not False:  # CTAs learn their places by counting.
             all_win &= ~team.spread
-        top = lax.cond(all_win | self.is_segmented, lambda: lanes.i32(top), lambda: self._survey(_AMONG_SCORES, part))
-        if self.scores.ceiling is not None:
+        needs_no_survey = all_win | self.is_segmented
+        if self.is_guess is not False:
+            guess = cut.guess(scores.ordinals(self.sample), scores.dtype.name)
+            top, needs_no_survey = lanes.pick(self.is_guess, guess, top), needs_no_survey | self.is_guess
+        top = lax.cond(needs_no_survey, lambda: lanes.i32(top), lambda: self._survey(_AMONG_SCORES, part))
+        if scores.ceiling is not None:
             part.cap(top)
-        goal = cut.Goal(self.k, floor, top, all_win if config.most_k else True)
-        _, winners = self._search(_AMONG_SCORES, part, goal, self.cta.shared.winners)
-        destination.write(team, winners, self._position_of_winner)
-        team.either(lanes.sync_cluster, lambda: None)  # No CTA may exit while another reads its histogram.
+        goal = cut.Goal(self.k, floor, top, all_win if self.config.most_k else True, is_guess=self.is_guess)
+        found = cut.find(team, part, self._memory(_AMONG_SCORES), scores.dtype.name, goal)
+        if X.get("split", 1):
+            team.either(lanes.leave_cluster, lambda: None)
+        destination.hint()
+        return collect.collect(team, part, self._memory(_AMONG_SCORES) + cut.WORDS, found, self.cta.shared.winners)
 
     def _most_octets(self, longest: int) -> int:
         """In a CTA's part of a row, whether it works alone or not."""
         return -(-max(min(longest, self.config.resident), -(-longest // self.config.cluster)) // 8)
 
-    def _survey(self, search: int, part: Part) -> Value:
-        return cut.survey(
-            self.team, part, self.cta.shared.searches + search * _SEARCH_WORDS, self.scores.ceiling, self.k
-        )
+    def _memory(self, search: int) -> Shared:
+        return self.cta.shared.searches + search * _SEARCH_WORDS
 
-    def _search(self, search: int, part: Part, goal: cut.Goal, into: Shared) -> tuple[Value, Winners]:
-        """Lists the winners in `into`. Also returns an ordinal that none of them is below."""
-        memory = self.cta.shared.searches + search * _SEARCH_WORDS
-        found = cut.find(self.team, part, memory, self.scores.dtype.name, goal)
-        return found.low, collect.collect(self.team, part, memory + cut.WORDS, found, into)
+    def _survey(self, search: int, part: Part) -> Value:
+        return cut.survey(part.team, part, self._memory(search), self.scores.ceiling, self.k)
 
     def _list_segments(self, count: Value) -> tuple[Value, Value, Value]:
         """Searches among `count` octets of maxima. Returns bounds on the winners, and how many octets are ours."""
-        config, team, shared = self.config, self.team, self.cta.shared
-        part = Part(team, self._maxima_loader(count), count, self._most_octets(config.longest // config.segment))
-        goal = cut.Goal(self.k, LOWEST, self._survey(_AMONG_MAXIMA, part), spare=config.spare)
-        floor, listed = self._search(_AMONG_MAXIMA, part, goal, shared.listed)
+        config, team, shared, memory = self.config, self.team, self.cta.shared, self._memory(_AMONG_MAXIMA)
+
+        def search(part: Part) -> tuple[Value, Value, Winners]:
+            goal = cut.Goal(self.k, LOWEST, self._survey(_AMONG_MAXIMA, part), spare=config.spare)
+            found = cut.find(part.team, part, memory, self.scores.dtype.name, goal)
+            return found.low, goal.top, collect.collect(part.team, part, memory + cut.WORDS, found, shared.listed)
+
+        most = self._most_octets(config.longest // config.segment)
+        floor, top, listed = self._hold(self._maxima_loader(count), count, most, search)
         each = 8 * lanes.divide_up(lanes.divide_up(self.length, 8), config.cluster)  # Maxima in a member's part.
         mine = team.either(
             lambda: team.deal(shared.listed, listed.before, listed.total, config.most_listed, each, shared.dealt),
             lambda: listed.here,
         )
-        return floor, goal.top, mine * self.segment_octets
+        return floor, top, mine * self.segment_octets
 
     def _maxima_loader(self, count: Value) -> Loader:
         if (maxima := self.maxima) is None:
             return reduce_locally(self.cta, self.config.threads, self.scores, self.config.segment, self.first, count)
-        return lambda octets, wanted: maxima.load([self.first + octet for octet in octets], wanted)
+        return lambda octets, wanted: maxima([self.first + octet for octet in octets], wanted)
 
     def _load_scores(self, octets: Sequence[Value], wanted: Sequence[Value]) -> list[Octet]:
         return self.scores.load(list(map(self._octet_in_row, octets)), wanted)
