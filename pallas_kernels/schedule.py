@@ -20,6 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value
 
@@ -50,6 +51,10 @@ class Crew(NamedTuple):
     warp: Value
     sums: Shared
     """A word for each."""
+
+    @classmethod
+    def of(cls, cta: Cta, threads: int) -> "Crew":
+        return cls(threads // 32, lanes.warp_index(cta.thread), cta.shared.sums)
 
 
 class _Share(NamedTuple):

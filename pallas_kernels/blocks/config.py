@@ -33,7 +33,7 @@ class Config:
 
     def shared_words(self, launcher: Launcher, itemsize: int) -> dict[str, int]:
         """A few plain rows wait only for memory, and gain more from an early start than from even placement."""
-        words = {"keys": WARPS * self.stages * stream.stage_words(itemsize), "sink": 32}
+        words = {"keys": WARPS * self.stages * stream.stage_words(itemsize), "sums": WARPS}
         words |= {"maxima": 2 * self.team * MAX_QUERIES} if self.team > 1 else {}
         return words if self.prefetch and not self.drafts else launcher.spreading(self.ctas, words)
 

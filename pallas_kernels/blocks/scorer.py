@@ -37,7 +37,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.groups import Group, Groups
 from pallas_kernels.records import Table
 from pallas_kernels.scalars import Scalar
-from pallas_kernels.schedule import Job, Schedule, Stretch
+from pallas_kernels.schedule import Crew, Job, Schedule, Stretch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +80,7 @@ def score_blocks(
             gap=1,
         )
 
-        @schedule.for_each_stretch(lane, *((cta.index, config.ctas) if maxima else (index, warps)))
+        @schedule.for_each_stretch(lane, *((cta.index, config.ctas) if maxima else (index, warps)), Crew.of(cta, 128) if X.get("crew") else None)
         def _(stretch: Stretch) -> None:
             group = groups.get(stretch.row, shard.rows)
             lengths = shard.length(group.first + lane) if config.drafts else stretch.length
@@ -88,15 +88,10 @@ def score_blocks(
             mine = KeyStream(lane, pool, slots, shard, line, stretch.length, stretch.stop, config.team, teammate)
             visit(_Task(group, mine, stretch.first, lengths))
 
-    tables.prefetch_lines(table, cta.thread)
-    if X.get("len", 1):
-        for x in (shard.lengths, getattr(table, "requests", None)):
-            if x: x.at(8 * cta.thread).prefetch(where=8 * cta.thread < x.shape[0])
+    if not X.get("nolines"): tables.prefetch_lines(table, cta.thread)
     if config.prefetch:
         for_each_task(shard.opened(), scorer.prefetch)
     lanes.await_previous_kernel()
-    for x in (shard.lengths, getattr(table, "requests", None)):
-        if x: x.at(4 * cta.thread).touch(cta.shared.sink, where=4 * cta.thread < x.shape[0])
     for_each_task(opened := shard.opened(), scorer.run)
     if fill:
         fill_unseen(lane, index, warps, queries, opened, scores)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels._x import X
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.ptx import Value, int_op, ptx, signed, vector
@@ -88,15 +87,6 @@ class Pointer(NamedTuple):
             machine.load(_joined(pointer) + offset, 1, where)
 
         ptx(f"{_JOIN} @$where prefetch.global.L2 [address+{offset}];", pointer=self, where=where, twin=twin)
-
-    def touch(self, sink, *, where: Value = True) -> None:
-        def twin(machine: Machine, pointer: _Arrays, where: np.ndarray, **_) -> None:
-            machine.load(_joined(pointer), 1, where)
-
-        if X.get("l1") == "pf":
-            ptx(f"{_JOIN} @$where prefetch.global.L1 [address];", pointer=self, where=where, twin=twin)
-        if X.get("l1") == "cp":
-            ptx(f"{_JOIN} @$where cp.async.ca.shared.global [$t], [address], 4;", t=(sink + (lanes.thread_index() & 31)).address, pointer=self, where=where, twin=twin)
 
     def store(self, size: int, words: Sequence[Value], *, offset: int = 0, where: Value = True) -> None:
         def twin(machine: Machine, pointer: _Arrays, where: np.ndarray, words: _Arrays) -> None:

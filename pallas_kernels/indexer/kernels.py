@@ -17,7 +17,7 @@ from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.indexer.listing import Listing
-from pallas_kernels.records import PageTable, Selection
+from pallas_kernels.records import Selection
 from pallas_kernels.scoring.context import BLOCK, Context
 from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.topk import maxima, select
@@ -65,16 +65,8 @@ def select_positions(
             segments = maxima.row(block_maxima, row, ordinals, BLOCK).load if block_maxima and config.segment else None
             if context.reach is not None:
                 ordinals, segments = listing.scores(ordinals), segments and listing.maxima(block_maxima[row], segments)
-            destination = Destination(row, [out.positions, out.slots], words, hint=hint)
+            destination = Destination(row, [out.positions, out.slots], words)
             select.select(cta, config, k, ordinals, segments, destination)
-
-        def hint() -> None:
-            if within:
-                return
-            if context.candidates:
-                context.candidates.at(row, 8 * cta.thread).touch(cta.shared.sink, where=64 * cta.thread < context.columns(length))
-            if out.slots and isinstance(context.table, PageTable):
-                line.entries.at(8 * cta.thread).touch(cta.shared.sink, where=(8 * context.table.page_size * cta.thread < length) & line.exists)
 
         if published is None or block_maxima is None:
             choose()

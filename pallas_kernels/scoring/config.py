@@ -64,9 +64,9 @@ class Config:
         return 2 * stream.stage_words(self.tiles, key_format)
 
     def shared_words(self, key_format: KeyFormat) -> dict[str, int]:
-        words = {"keys": self.warpgroups * self.stream_words(key_format), "sink": 32}
+        words = {"keys": self.warpgroups * self.stream_words(key_format), "sums": self.threads // 32}
         if self.warpgroups > 1:  # Only the group scorer has several.
-            words |= {"sums": self.threads // 32, "ones": tensor_core.ONES_WORDS}
+            words |= {"ones": tensor_core.ONES_WORDS}
         return words | queries.shared_words(self.products * self.rows_at_once, self.heads, self.integers)
 
     def resident_ctas(self, device: Device, key_format: KeyFormat) -> int:
@@ -91,7 +91,7 @@ def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table
     def resident(tiles: int) -> int:
         return Config(heads, tiles, ctas=0).resident_ctas(device, key_format)
 
-    limits = [_Limit(ctas=4, tiles=2 if is_small or resident(4) < 3 else 4)]
+    limits = [_Limit(ctas=X.get("rc", 4), tiles=2 if is_small or resident(4) < 3 else 4)]
     if is_small and not launcher.overlaps:  # Start-up is not hidden, and fewer CTAs and shorter chunks reduce it.
         limits.append(_Limit(ctas=2, tiles=1))
     if device.capability != (9, 0):  # Without `wgmma` the registers allow no more.
@@ -103,7 +103,7 @@ def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table
     most = _Limit(*map(min, zip(*limits, strict=True)))
     ctas = min(most.ctas, resident(most.tiles)) * device.multiprocessors
     tiles = 1 if keys <= stream.TILE * ctas else most.tiles
-    return Config(heads, tiles, ctas, prefetch=launcher.overlaps)
+    return Config(heads, tiles, ctas, prefetch=not X.get("nopre") and launcher.overlaps)
 
 
 class _Registers(NamedTuple):
@@ -136,7 +136,7 @@ def for_groups(launcher: Launcher, key_format: KeyFormat, heads: int, rows: int,
         tiles=X.get("tiles", 2) if bytes_for_two_tiles <= device.shared_bytes // _KEYS_SHARE else 1,
         ctas=X.get("ctas", device.multiprocessors),
         gap=X.get("gap", 3),
-        prefetch=launcher.overlaps and not is_ragged,
+        prefetch=not X.get("nopre") and launcher.overlaps and not is_ragged,
         rows=rows,
         rows_at_once=at_once,
         lone_rows=is_ragged and at_once > 1,

@@ -42,14 +42,6 @@ class Context:
     def rows(self) -> Value:
         return self.lengths.shape[0]
 
-    def prefetch(self, thread: Value) -> None:
-        self.lengths.at(thread).prefetch(where=thread < self.rows)
-
-    def touch(self, cta) -> None:
-        self.lengths.at(cta.thread).touch(cta.shared.sink, where=cta.thread < self.rows)
-        if (x := getattr(self.table, "requests", None)):
-            x.at(cta.thread).touch(cta.shared.sink, where=cta.thread < self.rows)
-
     def length(self, row: Value) -> Value:
         """Visible keys; 0 for a row past the last."""
         given = self.lengths.integer(row, where=row < self.rows)

@@ -55,16 +55,16 @@ def score_groups(
     fill: bool,
     config: Config,
 ) -> None:
-    tables.prefetch_lines(context.table, cta.thread)
-    context.lengths.at(cta.thread).prefetch(where=cta.thread < context.rows)
+    if not X.get("nolines"):
+      tables.prefetch_lines(context.table, cta.thread)
+      context.lengths.at(cta.thread).prefetch(where=cta.thread < context.rows)
     if config.prefetch and not within:
         early = _schedule(config, context, groups)
         prefetch(cta, config, cache.pool(layer), context, queries, early, lambda i: groups.get(i, context.rows))
     tensor_core.store_ones(cta.shared.ones, cta.thread)  # They are published with the queries.
     lanes.await_previous_kernel()
-    context.touch(cta)
     pool, lane = cache.pool(layer), cta.thread & 31
-    crew = Crew(config.threads // 32, lanes.warp_index(cta.thread), cta.shared.sums)
+    crew = Crew.of(cta, config.threads)
     staging = Staging(cta, config.threads, config.rows, config.real_heads, pool.format, config.integers)
     if within:
         slab = within.opened()

@@ -20,7 +20,7 @@ from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.groups import Group
 from pallas_kernels.scalars import Scalar
-from pallas_kernels.schedule import Job, Schedule, Stretch
+from pallas_kernels.schedule import Crew, Job, Schedule, Stretch
 from pallas_kernels.scoring import output
 from pallas_kernels.scoring.config import Config
 from pallas_kernels.scoring.context import Context
@@ -48,20 +48,18 @@ def score_rows(
     fill: bool,
     config: Config,
 ) -> None:
-    tables.prefetch_lines(context.table, cta.thread)
-    if X.get("len", 1):
-        context.prefetch(cta.thread)
+    if not X.get("nolines"):
+        tables.prefetch_lines(context.table, cta.thread)
     if config.prefetch and not within:
         prefetch(cta, config, cache.pool(layer), context, queries, _schedule(config, context), _alone)
     lanes.await_previous_kernel()
-    context.touch(cta)
     pool, my_tile = cache.pool(layer), cta.thread & (config.tiles - 1)
     staging = Staging(cta, config.threads, 1, config.real_heads, pool.format, config.integers)
     if within:
         slab = within.opened()
         queries, context = jax.tree.map(slab.of_input, queries), context.within(slab)
 
-    @_schedule(config, context).for_each_stretch(cta.thread, cta.index, config.ctas)
+    @_schedule(config, context).for_each_stretch(cta.thread, cta.index, config.ctas, Crew.of(cta, config.threads) if X.get("crew") else None)
     def _(stretch: Stretch) -> None:
         row, length, first, stop = stretch
         columns = lanes.pick(cta.thread & 3 < config.tiles, context.columns(length), 0)

@@ -23,6 +23,9 @@ _SHORTEST_SEGMENT, _LONGEST_SEGMENT = 8, 64
 _MOST_FUSED_PART, _MOST_FUSED_ROW = 2**18, 2**20
 """One CTA cannot stream more fast enough. A kernel of its own then spreads the reduction over the whole GPU."""
 
+_MOST_FUSED_RAGGED_ROW = 2**17
+"""For a CTA alone, if the other rows may be short and leave the GPU idle meanwhile."""
+
 
 class TeamShape(NamedTuple):
     threads: int
@@ -58,8 +61,6 @@ class Config:
     """Segments that may be listed beyond the best `k`."""
     adapts: bool = False
     """A part that is short enough is searched with one octet a thread, by code of its own."""
-    neighbours: int = 1
-    """CTAs with a row each that form a cluster, so as to help each other with their maxima."""
 
     @property
     def most_listed(self) -> int:
@@ -124,17 +125,11 @@ def _fused_team(device: Device, rows: int, length: int) -> TeamShape:
     return _team(device, rows, max(length, 4096), cached=False)
 
 
-def _neighbours(device: Device, rows: int, team: TeamShape) -> int:
-    """As many as can form clusters that all find room at once."""
-    load = _load(device, rows)
-    return min(X.get("nb", 4), device.widest_cluster) if team.cluster == 1 and load <= 2 else 1
-
-
-def _can_fuse(device: Device, rows: int, config: Config) -> bool:
-    is_quick = config.longest <= min(config.cluster * config.neighbours * _MOST_FUSED_PART, _MOST_FUSED_ROW)
-    words = config.longest // (config.segment * config.cluster) + _OTHER_WORDS // config.neighbours
-    needed = max(_load(device, rows), 1) if config.neighbours > 1 else 1
-    return is_quick and config.cluster <= device.widest_cluster and device.resident_ctas(words) >= needed
+def _can_fuse(device: Device, team: TeamShape, longest: int, segment: int, is_ragged: bool) -> bool:
+    most_part = _MOST_FUSED_RAGGED_ROW if is_ragged and team.cluster == 1 else _MOST_FUSED_PART
+    is_quick = longest <= min(team.cluster * most_part, _MOST_FUSED_ROW) and not X.get("unfuse")
+    words = longest // (segment * team.cluster) + _OTHER_WORDS
+    return is_quick and team.cluster <= device.widest_cluster and device.resident_ctas(words) > 0
 
 
 def choose(
@@ -152,10 +147,8 @@ def choose(
         return whole
     searched = max(longest // segment, bucket(segment * k))
     team = _fused_team(device, rows, searched)
-    fused = Config(*team, longest, k, segment, fused=True)
-    for neighbours in (_neighbours(device, rows, team) if is_ragged else 1, 1):
-        if not given_segment and _can_fuse(device, rows, fused := dataclasses.replace(fused, neighbours=neighbours)):
-            return fused
+    if not given_segment and _can_fuse(device, team, longest, segment, is_ragged):
+        return Config(*team, longest, k, segment, fused=True)
     return Config(*_team(device, rows, searched, cached), longest, k, segment)
 
 
@@ -164,6 +157,8 @@ def for_any_length(device: Device, rows: int, config: Config) -> Config:
     if "team" in X:
         config = dataclasses.replace(config, **X["team"])
     load = _load(device, rows)
+    if "team2" in X and load > 1 and config.segment and not config.fused:
+        config = dataclasses.replace(config, **X["team2"])
     adapts = config.octets > X.get("adapt", 2) and (load <= 1 or (load < _CROWDED and config.segment))
     return dataclasses.replace(config, adapts=X.get("so", 1) if adapts else 0)
 

@@ -4,10 +4,9 @@ In `top_k` a CTA or a cluster takes each row; `select` has its shared memory and
 `segment_maxima` runs first, with many CTAs for each row and no shared memory. That is bound by memory.
 """
 
-import dataclasses
-
 from jax.experimental import pallas as pl
 
+from pallas_kernels._x import X
 from pallas_kernels import tables
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
@@ -15,7 +14,8 @@ from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree
 from pallas_kernels.records import Table
-from pallas_kernels.topk import maxima, neighbours, select
+from pallas_kernels.schedule import Crew, Job, Schedule, Stretch
+from pallas_kernels.topk import maxima, select
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.ordinals import Row
 from pallas_kernels.topk.output import Destination
@@ -54,17 +54,22 @@ class Rows[A: Global]:
 
 
 def segment_maxima(
-    cta: Cta, *, rows: Rows[Global], out: Global, segment: int, direct: int, skewed: bool, parts: int
+    cta: Cta, *, rows: Rows[Global], out: Global, segment: int, direct: int, skewed: bool, ctas: int
 ) -> None:
     """Of the rows longer than `direct`. Segments count from the row's start, or if `skewed` from `Row.base`."""
-    index = lanes.divide(cta.index, parts)
-    rows.prefetch(index)
     lanes.await_previous_kernel()
-    scores = rows.row(index) if skewed else Row.unskewed(rows.scores, index, rows.bounds(index)[1])
 
-    @pl.when(scores.end > direct)
-    def _() -> None:
-        maxima.reduce(cta, scores, out[index], segment, cta.index & (parts - 1), parts)
+    def row(index: Value) -> Row:
+        return rows.row(index) if skewed else Row.unskewed(rows.scores, index, rows.bounds(index)[1])
+
+    def chunks(end: Value) -> Value:
+        return lanes.pick(end > direct, lanes.divide_up(end, maxima.CHUNK), 0)
+
+    schedule = Schedule(rows.scores.shape[0], lambda index: Job(row(index).end), chunks, gap=0)
+
+    @schedule.for_each_stretch(cta.thread, cta.index, ctas, Crew.of(cta, maxima.THREADS))
+    def _(stretch: Stretch) -> None:
+        maxima.reduce(cta, row(stretch.row), out[stretch.row], segment, stretch.first, stretch.stop)
 
 
 def top_k(
@@ -78,13 +83,19 @@ def top_k(
     config: Config,
 ) -> None:
     """`best` is from `segment_maxima`. The outputs are indices, slots and values."""
-    index = cta.index * config.neighbours + cta.member if config.neighbours > 1 else cta.index
-    _, out_slots, out_values = outputs
-    rows.prefetch(index)
+    index, (_, out_slots, out_values) = cta.index, outputs
+    if not X.get("nolines"):
+        rows.prefetch(index)
     select.prepare(cta, config)
-    lanes.await_previous_kernel()
+    early = best is not None and X.get("early")
+    if not early:
+        lanes.await_previous_kernel()
     exists = index < rows.scores.shape[0]
     scores = rows.row(index)
+    if early:
+        from jax.experimental.pallas import mosaic_gpu as plgpu
+        plgpu.griddepcontrol_launch_dependents()
+        pl.when(scores.end > config.direct)(plgpu.griddepcontrol_wait)
     offset = 0 if offsets is None else offsets.integer(index, where=exists)
     line = rows.table and tables.Line.of(rows.table, index, exists)
 
@@ -99,11 +110,7 @@ def top_k(
             picks = [lanes.pick((offset > lanes.INT_MIN) & (offset < lanes.INT_MAX - x), x + offset, -1) for x in picks]
         return [picks, slots, values]
 
-    destination = Destination(index, outputs, words)
-    if config.neighbours > 1:
-        load, have_shared = neighbours.reduce(cta, config, lambda member: rows.row(index - cta.member + member))
-        select.select(dataclasses.replace(cta, member=0), config, k, scores, load, destination)
-        neighbours.part_company(have_shared)
-    else:
-        segments = None if best is None else maxima.row(best, index, scores, config.segment).load
-        select.select(cta, config, k, scores, segments, destination)
+    segments = None if best is None else maxima.row(best, index, scores, config.segment).load
+    select.select(cta, config, k, scores, segments, Destination(index, outputs, words))
+    if early:
+        plgpu.griddepcontrol_wait()

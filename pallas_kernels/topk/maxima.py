@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pallas_kernels._x import X
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.buffer import Buffer, bucket
+from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.launcher import Launcher
-from pallas_kernels.gpu.memory import Global, Shared
+from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.topk.ordinals import ABSENT, Octet, Row, ordinal_dtype
 from pallas_kernels.topk.team import Loader
@@ -20,10 +21,9 @@ from pallas_kernels.topk.team import Loader
 THREADS = 256
 _OCTETS = 4
 """That a thread has in flight."""
-RUN = 32 * _OCTETS
-"""The octets that a warp takes at once."""
-_CTAS_PER_MULTIPROCESSOR = 16
-"""Several waves, so that uneven rows even out."""
+CHUNK = THREADS * _OCTETS * 8
+"""Scores that a CTA of `segment_maxima` takes at once."""
+_CTAS_PER_MULTIPROCESSOR = 2
 
 type _Visit = Callable[[Value, Value, Value], None]
 """`visit(segment, its best ordinal, whether this lane is to act)`."""
@@ -33,13 +33,11 @@ def allocate(launcher: Launcher, rows: int, longest: int, segment: int, scores_d
     return launcher.empty((rows, -(-longest // (8 * segment)) * 8), ordinal_dtype(scores_dtype))
 
 
-def parts(device: Device, rows: int, longest: int) -> int:
-    """CTAs for each row."""
-    wanted = bucket(_CTAS_PER_MULTIPROCESSOR * device.multiprocessors) // bucket(rows)
-    return max(min(wanted, bucket(longest) // (THREADS * _OCTETS * 8)), 1)
+def ctas(device: Device) -> int:
+    return X.get("mc", _CTAS_PER_MULTIPROCESSOR) * device.multiprocessors
 
 
-def for_each_segment(scores: Row, segment: int, start: Value, stop: Value, step: Value, visit: _Visit) -> None:
+def _for_each_segment(scores: Row, segment: int, start: Value, stop: Value, step: Value, visit: _Visit) -> None:
     """Over a warp's runs of octets."""
     together, lane = segment // 8, lanes.thread_index() & 31
 
@@ -52,14 +50,15 @@ def for_each_segment(scores: Row, segment: int, start: Value, stop: Value, step:
             visit(lanes.divide(octet, together), best, (lane & (together - 1) == 0) & (octet < stop))
 
 
-def reduce(cta: Cta, scores: Row, maxima: Global, segment: int, part: Value, parts: int) -> None:
-    """Writes this CTA's part of one row's maxima. A 16-bit one is the high half of its ordinal."""
-    size, start = maxima.dtype.itemsize, (part * THREADS + (cta.thread & -32)) * _OCTETS
+def reduce(cta: Cta, scores: Row, maxima: Global, segment: int, first: Value, stop: Value) -> None:
+    """Writes the maxima of some chunks of one row. A 16-bit one is the high half of its ordinal."""
+    size, start = maxima.dtype.itemsize, (first * THREADS + (cta.thread & -32)) * _OCTETS
+    end = lanes.least(stop * (CHUNK // 8), lanes.divide_up(scores.end, 8))
 
     def write(index: Value, best: Value, where: Value) -> None:
         maxima.at(index).store(size, [best >> 32 - 8 * size], where=where)
 
-    for_each_segment(scores, segment, start, lanes.divide_up(scores.end, 8), parts * THREADS * _OCTETS, write)
+    _for_each_segment(scores, segment, start, end, THREADS * _OCTETS, write)
 
 
 def reduce_locally(cta: Cta, threads: int, scores: Row, segment: int, first: Value, count: Value) -> Loader:
@@ -70,18 +69,12 @@ def reduce_locally(cta: Cta, threads: int, scores: Row, segment: int, first: Val
         memory.store(index - 8 * first, best, where=where)
 
     start = first * segment + (cta.thread & -32) * _OCTETS
-    for_each_segment(scores, segment, start, (first + count) * segment, threads * _OCTETS, write)
+    _for_each_segment(scores, segment, start, (first + count) * segment, threads * _OCTETS, write)
     lanes.sync_cta()  # The maxima are complete.
 
-    return loader(memory, lambda index: (index, None))
-
-
-def loader(memory: Shared, locate: Callable[[Value], tuple[Value, Value | None]]) -> Loader:
-    """For maxima in shared memory. `locate(index)` gives a maximum's word, and its member if not this CTA."""
-
     def load(octet: Value, wanted: Value) -> Octet:
-        word, member = locate(lanes.pick(wanted, 8 * octet, 0))
-        return [lanes.pick(wanted, x, ABSENT) for i in (0, 4) for x in memory.load(word + i, 4, member=member)]
+        index = lanes.pick(wanted, 8 * octet, 0)
+        return [lanes.pick(wanted, x, ABSENT) for i in (0, 4) for x in memory.load(index + i, 4)]
 
     return lambda octets, wanted: list(map(load, octets, wanted))
 

@@ -58,11 +58,11 @@ def launch_maxima(
     """Returns the maxima. The keywords are those of `kernels.segment_maxima`."""
     count = rows.scores.shape[0]
     out = maxima.allocate(launcher, count, shape.longest, segment, rows.scores.dtype)
-    parts = maxima.parts(launcher.device, shape.rows, shape.longest)
+    ctas = maxima.ctas(launcher.device)
     launcher.per_thread(
-        bind(kernels.segment_maxima, rows=rows, out=out, segment=segment, direct=direct, skewed=skewed, parts=parts),
-        Resources(maxima.THREADS),
-        grid=launcher.blocks(count) * parts,
+        bind(kernels.segment_maxima, rows=rows, out=out, segment=segment, direct=direct, skewed=skewed, ctas=ctas),
+        Resources(maxima.THREADS, shared=launcher.spreading(ctas, {"sums": maxima.THREADS // 32})),
+        grid=ctas,
         writes=[out],
     )
     return out
@@ -120,7 +120,7 @@ def _launch(launcher: Launcher, call: TopK[Buffer], out: Result[Buffer]) -> None
     launcher.per_thread(
         bind(kernels.top_k, rows=rows, best=best, offsets=call.offsets, outputs=outputs, k=k, config=chosen),
         select.resources(chosen),
-        grid=-(-grid // chosen.neighbours),
+        grid=grid,
         writes=outputs,
     )
 

@@ -25,7 +25,6 @@ class Destination:
     words: Mapper = lambda picks, _: [picks]
     last: Value = -1
     """Unless negative, it follows the picks."""
-    hint: Callable[[], None] = lambda: None
 
     def _store(self, output: Global, column: Value, word: Value, where: Value) -> None:
         output.at(self.row, column).store(output.dtype.itemsize, [word], where=where & (self.row < output.shape[0]))

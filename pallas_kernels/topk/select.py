@@ -57,7 +57,7 @@ def resources(config: Config, most_k: int = 0) -> Resources:
         words["dealt"] = -(-config.most_listed // config.cluster) + 1
     if config.fused:
         words["maxima"] = config.longest // (config.segment * config.cluster)
-    return Resources(config.threads, config.cluster * config.neighbours, words | {"sink": 32})
+    return Resources(config.threads, config.cluster, words)
 
 
 def prepare(cta: Cta, config: Config) -> None:
@@ -107,7 +107,7 @@ class _Selection:
         if team.spread is not False and self.scores.ceiling is None and X.get("guess", 1):
             self.is_guess = team.spread & (self.scores.end <= config.direct) if config.segment else team.spread
             self.sample = self.scores.sample(team.lane, self.is_guess)
-        winners = self._hold(self._load_scores, count, most, lambda part: self._list_winners(part, floor, top, destination))
+        winners = self._hold(self._load_scores, count, most, lambda part: self._list_winners(part, floor, top))
         destination.write(team, winners, self._position_of_winner)
         team.either(lanes.await_cluster if X.get("split", 1) else lanes.sync_cluster, lambda: None)
 
@@ -125,14 +125,14 @@ class _Selection:
             return holding(config.adapts, most)
         return lax.cond(count <= config.threads * config.adapts, lambda: holding(config.adapts, config.threads * config.adapts), lambda: holding(config.octets, most))
 
-    def _list_winners(self, part: Part, floor: Value, top: Value, destination: Destination) -> Winners:
+    def _list_winners(self, part: Part, floor: Value, top: Value) -> Winners:
         team, scores = part.team, self.scores
         all_win: Value = scores.end <= self.k
         if team.spread is not False:  # CTAs learn their places by counting.
             all_win &= ~team.spread
         needs_no_survey = all_win | self.is_segmented
         if self.is_guess is not False:
-            guess = cut.guess(scores.ordinals(self.sample), scores.dtype.name)
+            guess = cut.guess(scores.ordinals([lanes.shuffle_xor(x, 1) for x in self.sample]), scores.dtype.name)
             top, needs_no_survey = lanes.pick(self.is_guess, guess, top), needs_no_survey | self.is_guess
         top = lax.cond(needs_no_survey, lambda: lanes.i32(top), lambda: self._survey(_AMONG_SCORES, part))
         if scores.ceiling is not None:
@@ -141,7 +141,6 @@ class _Selection:
         found = cut.find(team, part, self._memory(_AMONG_SCORES), scores.dtype.name, goal)
         if X.get("split", 1):
             team.either(lanes.leave_cluster, lambda: None)
-        destination.hint()
         return collect.collect(team, part, self._memory(_AMONG_SCORES) + cut.WORDS, found, self.cta.shared.winners)
 
     def _most_octets(self, longest: int) -> int:
