@@ -80,7 +80,7 @@ def score_blocks(
             gap=1,
         )
 
-        @schedule.for_each_stretch(lane, *((cta.index, config.ctas) if maxima else (index, warps)), Crew.of(cta, 128) if X.get("crew") else None)
+        @schedule.for_each_stretch(lane, *((cta.index, config.ctas) if maxima else (index, warps)), Crew.of(cta, 128))
         def _(stretch: Stretch) -> None:
             group = groups.get(stretch.row, shard.rows)
             lengths = shard.length(group.first + lane) if config.drafts else stretch.length

@@ -6,6 +6,7 @@ them. That costs little, because the lengths on the device decide how much of a 
 
 import dataclasses
 
+from pallas_kernels._x import X
 from pallas_kernels.checks import MAX_K, MAX_WIDTH
 from pallas_kernels.gpu.buffer import Size
 from pallas_kernels.gpu.launcher import Launcher
@@ -53,5 +54,5 @@ def for_decode(launcher: Launcher, rows: int, scratch: Scratch, k: int) -> Choic
 
 def for_many_rows(launcher: Launcher, k: int) -> Choice:
     """For every width and row count, when the rows alone fill the GPU. A fixed `k` saves 6% of a layer."""
-    chosen = Config(threads=128, octets=4, cluster=1, longest=MAX_WIDTH, most_k=k, segment=BLOCK)
+    chosen = Config(threads=X.get("many", (128,4))[0], octets=X.get("many", (128,4))[1], cluster=1, longest=MAX_WIDTH, most_k=k, segment=BLOCK)
     return (chosen, k) if k in (_USUAL_K, _USUAL_ROOM) or not launcher.passes_sizes else _for_any_k(chosen, k)

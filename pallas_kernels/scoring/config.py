@@ -91,7 +91,7 @@ def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table
     def resident(tiles: int) -> int:
         return Config(heads, tiles, ctas=0).resident_ctas(device, key_format)
 
-    limits = [_Limit(ctas=X.get("rc", 4), tiles=2 if is_small or resident(4) < 3 else 4)]
+    limits = [_Limit(ctas=X.get("rc", 2) if is_small else 4, tiles=X.get("rt", 2) if is_small else 2 if resident(4) < 3 else 4)]
     if is_small and not launcher.overlaps:  # Start-up is not hidden, and fewer CTAs and shorter chunks reduce it.
         limits.append(_Limit(ctas=2, tiles=1))
     if device.capability != (9, 0):  # Without `wgmma` the registers allow no more.
@@ -135,7 +135,7 @@ def for_groups(launcher: Launcher, key_format: KeyFormat, heads: int, rows: int,
         heads,
         tiles=X.get("tiles", 2) if bytes_for_two_tiles <= device.shared_bytes // _KEYS_SHARE else 1,
         ctas=X.get("ctas", device.multiprocessors),
-        gap=X.get("gap", 3),
+        gap=X.get("gap", 5),
         prefetch=not X.get("nopre") and launcher.overlaps and not is_ragged,
         rows=rows,
         rows_at_once=at_once,

@@ -96,21 +96,6 @@ def score_groups(
         are_exact = staging.finish(queries, group, fetched)
         products = Products(cta, config, pool.format, group.count, are_exact, barrier=1 + warpgroup)
 
-        if X.get("next"):
-            @pl.when(stretch.stop * config.chunk >= stretch.length)
-            def _() -> None:
-                for start in range(0, 2 * config.rows * config.heads, config.threads):
-                    i = start + cta.thread
-                    nth = lanes.divide(i, 2 * config.heads)
-                    row = group.first + group.count + nth
-                    queries.q.at(row, (i >> 1) - nth * config.heads, (i & 1) * 64).prefetch(where=(row < context.rows) & (nth < config.rows))
-                row = group.first + group.count
-                queries.weights.at(row + cta.thread).prefetch(where=(row + cta.thread < context.rows) & (cta.thread < config.rows))
-                if X["next"] > 1:
-                    @pl.when((row < context.rows) & (cta.thread < 128))
-                    def _() -> None:
-                        n = context.length(row)
-                        KeyStream(cta.thread, config.tiles, pool, context, row, n, 8).prefetch(cta.thread * 8)
         if X.get("idle"):
             keys.stop = first
 

@@ -25,8 +25,6 @@ _MOST_DECODE_ROWS = 512
 _MANY_ROWS = 32
 """From here on the group scorer repays its slower start, or a launch of its own, wherever it is the faster one."""
 
-_FEW_COLUMNS = 64
-"""Rows times heads. Up to here the row scorer's quicker start gains more than shared reads would."""
 
 
 @arguments
@@ -129,7 +127,7 @@ class Scorer:
 
     def _suits_groups(self, grouped: groups.Groups) -> bool:
         if grouped.size > 1:
-            return self.is_coarse or grouped.starts is not None or self.rows * self.heads > X.get("few", _FEW_COLUMNS)
+            return True
         has_many_rows = self.is_coarse or self.rows >= _MANY_ROWS
         return has_many_rows and config.groups_suit_lone_rows(self.launcher.device, self.format, self.heads)
 
@@ -155,7 +153,7 @@ class Scorer:
         self._start(kernel, chosen, out)
 
     def _start(self, kernel: Bound[Cta], chosen: config.Config, out: _Outputs) -> None:
-        shared = self.launcher.spreading(chosen.ctas, chosen.shared_words(self.format))
+        shared = self.launcher.spreading(max(chosen.ctas, self.launcher.device.multiprocessors), chosen.shared_words(self.format))
         updates = [x for x in (out.scores, out.maxima) if x]
         self.launcher.per_thread(kernel, Resources(chosen.threads, shared=shared), grid=chosen.ctas, updates=updates)
 
