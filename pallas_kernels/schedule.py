@@ -6,8 +6,8 @@ it takes, and each worker (a CTA or a warp) takes an equal part of the line:
     rows       |..000000000000000|..111|..2222222222|
     workers    |    0    |    1    |    2    |   3  |      worker 1 has a stretch of row 0, and worker 2 two stretches
 
-Every warp works this out for itself, with a row for each lane, so there is no planning kernel. If a worker is a CTA of
-many warps, and there are many rows, its warps each add up a span of the line and compare notes (`Crew`).
+Every warp works this out for itself, with a row for each lane, so there is no planning kernel. If there are many
+rows, a CTA's warps can each add up a span of the line and compare notes (`Crew`).
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """The kernel that scores blocks in decode and verify.
 
-Each warp has its own stretches of the groups' blocks (`schedule`) and its own stages (`stream`), so there is no barrier
-between warps. Keys are the tensor cores' left operand, and the group's queries stay in registers as the right one.
+Each warp has its own stretches of the groups' blocks (`schedule`) and its own stages (`stream`), so warps do not
+wait for each other. Keys are the tensor cores' left operand, and the group's queries stay in registers as the right one.
 
 A small batch has fewer blocks than the GPU has warps, and waits for memory. There a CTA's four warps form a team with
 one stretch, each reads a quarter of every block, and their maxima meet in shared memory.
@@ -9,6 +9,7 @@ one stretch, each reads a quarter of every block, and their maxima meet in share
 Shared memory:
     keys      one or two stages for each warp    8 KiB each, or 4 for FP8
     maxima    2 KiB                              only for a team
+    sums      16 bytes                           for `Crew`
 
 It is bound by memory: it reads each key once for all heads and draft rows.
 """
@@ -21,10 +22,9 @@ import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels._x import X
 from pallas_kernels import tables
 from pallas_kernels.blocks import reduction, stream
-from pallas_kernels.blocks.config import MAX_QUERIES, WARPS, Config
+from pallas_kernels.blocks.config import MAX_QUERIES, THREADS, WARPS, Config
 from pallas_kernels.blocks.queries import Queries
 from pallas_kernels.blocks.rule import UNSEEN, Rule, fill_unseen, hide
 from pallas_kernels.blocks.shard import Shard
@@ -71,7 +71,7 @@ def score_blocks(
     stages = cta.shared.keys + warp * (config.stages * stream.stage_words(keys.dtype.itemsize))
     scorer = _Scorer(config, rule, queries, scores, stages, maxima)
 
-    def for_each_task(shard: Shard[Value], visit: Callable[[_Task], None]) -> None:
+    def for_each_task(shard: Shard[Value], visit: Callable[[_Task], None], crew: Crew | None = None) -> None:
         pool, slots = stream.open_pool(keys, layer, table)
         schedule = Schedule(
             groups.count(shard.rows),
@@ -80,7 +80,7 @@ def score_blocks(
             gap=1,
         )
 
-        @schedule.for_each_stretch(lane, *((cta.index, config.ctas) if maxima else (index, warps)), Crew.of(cta, 128))
+        @schedule.for_each_stretch(lane, *((cta.index, config.ctas) if maxima else (index, warps)), crew)
         def _(stretch: Stretch) -> None:
             group = groups.get(stretch.row, shard.rows)
             lengths = shard.length(group.first + lane) if config.drafts else stretch.length
@@ -88,11 +88,11 @@ def score_blocks(
             mine = KeyStream(lane, pool, slots, shard, line, stretch.length, stretch.stop, config.team, teammate)
             visit(_Task(group, mine, stretch.first, lengths))
 
-    if not X.get("nolines"): tables.prefetch_lines(table, cta.thread)
+    tables.prefetch_lines(table, cta.thread)
     if config.prefetch:
         for_each_task(shard.opened(), scorer.prefetch)
     lanes.await_previous_kernel()
-    for_each_task(opened := shard.opened(), scorer.run)
+    for_each_task(opened := shard.opened(), scorer.run, Crew.of(cta, THREADS))
     if fill:
         fill_unseen(lane, index, warps, queries, opened, scores)
 

@@ -306,3 +306,9 @@ def await_previous_kernel() -> None:
     if traced_for.get() >= (9, 0):
         plgpu.griddepcontrol_wait()
         plgpu.griddepcontrol_launch_dependents()
+
+
+def admit_next_kernel() -> None:
+    """For a kernel that puts its wait off. Its predecessor must have admitted it only after waiting itself."""
+    if traced_for.get() >= (9, 0):
+        plgpu.griddepcontrol_launch_dependents()

@@ -6,7 +6,6 @@ them. That costs little, because the lengths on the device decide how much of a 
 
 import dataclasses
 
-from pallas_kernels._x import X
 from pallas_kernels.checks import MAX_K, MAX_WIDTH
 from pallas_kernels.gpu.buffer import Size
 from pallas_kernels.gpu.launcher import Launcher
@@ -40,7 +39,7 @@ def _for_any_k(chosen: Config, k: int) -> Choice:
 def for_decode(launcher: Launcher, rows: int, scratch: Scratch, k: int) -> Choice:
     def tuned_for(width: int, k: int = _USUAL_K) -> Config:
         chosen = config.choose(launcher.device, rows, width, k, given_segment=BLOCK)
-        return config.for_any_length(launcher.device, rows, chosen)
+        return config.for_any_length(launcher.device, rows, chosen, cached=True)
 
     if not launcher.passes_sizes:
         return tuned_for(scratch.width, k), k
@@ -54,5 +53,5 @@ def for_decode(launcher: Launcher, rows: int, scratch: Scratch, k: int) -> Choic
 
 def for_many_rows(launcher: Launcher, k: int) -> Choice:
     """For every width and row count, when the rows alone fill the GPU. A fixed `k` saves 6% of a layer."""
-    chosen = Config(threads=X.get("many", (128,4))[0], octets=X.get("many", (128,4))[1], cluster=1, longest=MAX_WIDTH, most_k=k, segment=BLOCK)
+    chosen = Config(threads=128, octets=2, cluster=1, longest=MAX_WIDTH, most_k=k, segment=BLOCK)
     return (chosen, k) if k in (_USUAL_K, _USUAL_ROOM) or not launcher.passes_sizes else _for_any_k(chosen, k)

@@ -64,6 +64,8 @@ class _ListedRow(Row):
     def load(self, octets: Sequence[Value], wanted: Sequence[Value]) -> list[Octet]:
         skips = self.listing.skips
         end = lanes.pick(skips, self.listing.blocks, self.listing.listed)
-        blocks = [lanes.pick(skips, self.listing.block(x, want & skips), x) for x, want in zip(octets, wanted, strict=True)]
+        blocks = [
+            lanes.pick(skips, self.listing.block(x, want & skips), x) for x, want in zip(octets, wanted, strict=True)
+        ]
         exist: list[Value] = [want & lanes.below(x, end) for x, want in zip(blocks, wanted, strict=True)]
         return Row(self.base, self.dtype, 0, BLOCK * end).load(blocks, exist)

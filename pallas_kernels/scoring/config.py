@@ -3,7 +3,6 @@
 import dataclasses
 from typing import NamedTuple
 
-from pallas_kernels._x import X
 from pallas_kernels import groups
 from pallas_kernels.gpu import tensor_core
 from pallas_kernels.gpu.devices import Device
@@ -64,9 +63,9 @@ class Config:
         return 2 * stream.stage_words(self.tiles, key_format)
 
     def shared_words(self, key_format: KeyFormat) -> dict[str, int]:
-        words = {"keys": self.warpgroups * self.stream_words(key_format), "sums": self.threads // 32}
+        words = {"keys": self.warpgroups * self.stream_words(key_format)}
         if self.warpgroups > 1:  # Only the group scorer has several.
-            words |= {"ones": tensor_core.ONES_WORDS}
+            words |= {"sums": self.threads // 32, "ones": tensor_core.ONES_WORDS}
         return words | queries.shared_words(self.products * self.rows_at_once, self.heads, self.integers)
 
     def resident_ctas(self, device: Device, key_format: KeyFormat) -> int:
@@ -75,6 +74,10 @@ class Config:
 
 def _has_integers(device: Device, key_format: KeyFormat) -> bool:
     return device.capability == (9, 0) and isinstance(key_format, IntegerFormat)
+
+
+def is_small(device: Device, keys: int) -> bool:
+    return keys <= _SMALL_JOB * device.multiprocessors
 
 
 class _Limit(NamedTuple):
@@ -86,14 +89,13 @@ class _Limit(NamedTuple):
 def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table[Global], keys: int) -> Config:
     """For `keys` in all rows. Little work is cut finer, so that it still reaches every multiprocessor."""
     device = launcher.device
-    is_small = keys <= _SMALL_JOB * device.multiprocessors
 
     def resident(tiles: int) -> int:
         return Config(heads, tiles, ctas=0).resident_ctas(device, key_format)
 
-    limits = [_Limit(ctas=X.get("rc", 2) if is_small else 4, tiles=X.get("rt", 2) if is_small else 2 if resident(4) < 3 else 4)]
-    if is_small and not launcher.overlaps:  # Start-up is not hidden, and fewer CTAs and shorter chunks reduce it.
-        limits.append(_Limit(ctas=2, tiles=1))
+    limits = [_Limit(ctas=4, tiles=2 if resident(4) < 3 else 4)]
+    if is_small(device, keys):  # Fewer CTAs and shorter chunks start sooner, which counts most if nothing hides it.
+        limits.append(_Limit(ctas=2, tiles=2 if launcher.overlaps else 1))
     if device.capability != (9, 0):  # Without `wgmma` the registers allow no more.
         limits.append(_Limit(ctas=3 if heads <= 32 else 2, tiles=2))
     if heads > 48:  # Longer chunks would gain a twentieth on long rows, and lose a quarter on short ones.
@@ -103,7 +105,7 @@ def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table
     most = _Limit(*map(min, zip(*limits, strict=True)))
     ctas = min(most.ctas, resident(most.tiles)) * device.multiprocessors
     tiles = 1 if keys <= stream.TILE * ctas else most.tiles
-    return Config(heads, tiles, ctas, prefetch=not X.get("nopre") and launcher.overlaps)
+    return Config(heads, tiles, ctas, prefetch=launcher.overlaps)
 
 
 class _Registers(NamedTuple):
@@ -119,24 +121,29 @@ class _Registers(NamedTuple):
 def _registers(device: Device) -> _Registers:
     """Four warpgroups get 128 registers a thread, which are enough only with `wgmma`. Wider products would spill."""
     if device.capability == (9, 0):
-        return _Registers(warpgroups=X.get("wg", 4), rows_at_once=4, rows=12, columns=384, columns_at_once=64)
+        return _Registers(warpgroups=4, rows_at_once=4, rows=12, columns=384, columns_at_once=64)
     return _Registers(warpgroups=2, rows_at_once=2, rows=6, columns=192)
 
 
 _MOST_ROWS_WITHOUT_RUNS = 8
+_GROUP_START = 10
+"""The tiles that a CTA could score in the time that it takes to start on a group, and for its warpgroups to end."""
 
 
-def for_groups(launcher: Launcher, key_format: KeyFormat, heads: int, rows: int, is_ragged: bool = False) -> Config:
+def for_groups(
+    launcher: Launcher, key_format: KeyFormat, heads: int, rows: int, is_ragged: bool = False, is_small: bool = False
+) -> Config:
     device = launcher.device
     room = _registers(device)
     at_once = groups.even_size(rows, min(room.columns_at_once // heads, room.rows_at_once))
     bytes_for_two_tiles = 4 * Config(heads, tiles=2, ctas=0).stream_words(key_format) * room.warpgroups
+    tiles = 2 if bytes_for_two_tiles <= device.shared_bytes // _KEYS_SHARE and not is_small else 1
     return Config(
         heads,
-        tiles=X.get("tiles", 2) if bytes_for_two_tiles <= device.shared_bytes // _KEYS_SHARE else 1,
-        ctas=X.get("ctas", device.multiprocessors),
-        gap=X.get("gap", 5),
-        prefetch=not X.get("nopre") and launcher.overlaps and not is_ragged,
+        tiles,
+        ctas=device.multiprocessors,
+        gap=_GROUP_START // tiles,
+        prefetch=launcher.overlaps and not is_ragged,
         rows=rows,
         rows_at_once=at_once,
         lone_rows=is_ragged and at_once > 1,
@@ -161,5 +168,5 @@ def groups_suit_lone_rows(device: Device, key_format: KeyFormat, heads: int) -> 
 
 
 def sharing_gain(rows: int) -> float:
-    """About how much faster a row's keys are scored in a group of so many rows than alone."""
+    """About how many times faster a row's keys are scored in a group of so many rows than alone."""
     return 1 if rows == 1 else 1.5 if rows < 4 else 2 if rows < 8 else 3

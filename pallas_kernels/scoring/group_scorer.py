@@ -18,7 +18,6 @@ from collections.abc import Sequence
 import jax
 from jax.experimental import pallas as pl
 
-from pallas_kernels._x import X
 from pallas_kernels import tables
 from pallas_kernels.gpu import lanes, tensor_core
 from pallas_kernels.gpu.kernel import Cta
@@ -55,9 +54,8 @@ def score_groups(
     fill: bool,
     config: Config,
 ) -> None:
-    if not X.get("nolines"):
-      tables.prefetch_lines(context.table, cta.thread)
-      context.lengths.at(cta.thread).prefetch(where=cta.thread < context.rows)
+    tables.prefetch_lines(context.table, cta.thread)
+    context.lengths.at(cta.thread).prefetch(where=cta.thread < context.rows)
     if config.prefetch and not within:
         early = _schedule(config, context, groups)
         prefetch(cta, config, cache.pool(layer), context, queries, early, lambda i: groups.get(i, context.rows))
@@ -95,9 +93,6 @@ def score_groups(
         flight = keys.start(first, cursor, stages)
         are_exact = staging.finish(queries, group, fetched)
         products = Products(cta, config, pool.format, group.count, are_exact, barrier=1 + warpgroup)
-
-        if X.get("idle"):
-            keys.stop = first
 
         @keys.for_each_chunk(first, flight, stages, NO_MISSES)
         def _(chunk: Chunk, misses: Value) -> Value:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import NamedTuple
 
-from pallas_kernels._x import X
 from pallas_kernels import axes, checks, groups, scalars, tables
 from pallas_kernels.gpu.buffer import Buffer, Size, bucket, elementwise
 from pallas_kernels.gpu.kernel import Cta
@@ -24,7 +23,6 @@ AXES = axes.vectors("lengths", "positions") | tables.AXES | {"weights": 2, "laye
 _MOST_DECODE_ROWS = 512
 _MANY_ROWS = 32
 """From here on the group scorer repays its slower start, or a launch of its own, wherever it is the faster one."""
-
 
 
 @arguments
@@ -110,11 +108,15 @@ class Scorer:
         if not self.rows:
             return
         grouped, outputs = self._groups(), _Outputs(scores, maxima, fill, slab)
+        width = checks.MAX_WIDTH**2 if self.is_coarse else bucket(width or scores.shape[1])
+        has_many_rows = self.is_coarse or self.rows >= _MANY_ROWS
+        lone_rows_too = has_many_rows and config.groups_suit_lone_rows(self.launcher.device, self.format, self.heads)
         if context.reach is not None:
-            self._launch_groups(dataclasses.replace(context, candidates=None, only="within reach"), grouped, outputs)
+            whole = dataclasses.replace(context, candidates=None, only="within reach")
+            self._launch_groups(whole, grouped, outputs, width)
             self._launch_rows(dataclasses.replace(context, only="beyond reach"), outputs, width)
-        elif context.candidates is None and self._suits_groups(grouped):
-            self._launch_groups(context, grouped, outputs)
+        elif context.candidates is None and (grouped.size > 1 or lone_rows_too):
+            self._launch_groups(context, grouped, outputs, width)
         else:
             self._launch_rows(context, outputs, width)
 
@@ -125,16 +127,11 @@ class Scorer:
         is_worth_it = self.is_coarse or (self.rows >= _MANY_ROWS and grouped.starts is None)
         return config.sharing_gain(grouped.size) if is_worth_it else 1
 
-    def _suits_groups(self, grouped: groups.Groups) -> bool:
-        if grouped.size > 1:
-            return True
-        has_many_rows = self.is_coarse or self.rows >= _MANY_ROWS
-        return has_many_rows and config.groups_suit_lone_rows(self.launcher.device, self.format, self.heads)
-
-    def _launch_groups(self, context: Context, grouped: groups.Groups, out: _Outputs) -> None:
+    def _launch_groups(self, context: Context, grouped: groups.Groups, out: _Outputs, width: int) -> None:
         is_ragged = grouped.starts is not None
+        is_small = not is_ragged and self.rows == grouped.size and config.is_small(self.launcher.device, width)
         chosen = self._for_real_heads(
-            config.for_groups(self.launcher, self.format, self.heads, grouped.size, is_ragged)
+            config.for_groups(self.launcher, self.format, self.heads, grouped.size, is_ragged, is_small)
         )
         kernel = bind(
             score_groups, queries=self.queries, cache=self.cache, layer=self.layer, context=context, within=out.slab,
@@ -143,8 +140,7 @@ class Scorer:
         self._start(kernel, chosen, out)
 
     def _launch_rows(self, context: Context, out: _Outputs, width: int) -> None:
-        keys = bucket(out.scores.shape[0]) * bucket(width or out.scores.shape[1])
-        keys = checks.MAX_WIDTH**2 if self.is_coarse else keys
+        keys = width if self.is_coarse else bucket(out.scores.shape[0]) * width
         chosen = self._for_real_heads(config.for_rows(self.launcher, self.format, self.heads, self.call.table, keys))
         kernel = bind(
             score_rows, queries=self.queries, cache=self.cache, layer=self.layer, context=context, within=out.slab,
@@ -153,7 +149,7 @@ class Scorer:
         self._start(kernel, chosen, out)
 
     def _start(self, kernel: Bound[Cta], chosen: config.Config, out: _Outputs) -> None:
-        shared = self.launcher.spreading(max(chosen.ctas, self.launcher.device.multiprocessors), chosen.shared_words(self.format))
+        shared = self.launcher.spreading(chosen.ctas, chosen.shared_words(self.format))
         updates = [x for x in (out.scores, out.maxima) if x]
         self.launcher.per_thread(kernel, Resources(chosen.threads, shared=shared), grid=chosen.ctas, updates=updates)
 

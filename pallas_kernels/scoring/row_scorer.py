@@ -12,7 +12,6 @@ It is bound by memory, with instruction issue close behind.
 
 import jax
 
-from pallas_kernels._x import X
 from pallas_kernels import tables
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
@@ -20,7 +19,7 @@ from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.groups import Group
 from pallas_kernels.scalars import Scalar
-from pallas_kernels.schedule import Crew, Job, Schedule, Stretch
+from pallas_kernels.schedule import Job, Schedule, Stretch
 from pallas_kernels.scoring import output
 from pallas_kernels.scoring.config import Config
 from pallas_kernels.scoring.context import Context
@@ -48,8 +47,7 @@ def score_rows(
     fill: bool,
     config: Config,
 ) -> None:
-    if not X.get("nolines"):
-        tables.prefetch_lines(context.table, cta.thread)
+    tables.prefetch_lines(context.table, cta.thread)
     if config.prefetch and not within:
         prefetch(cta, config, cache.pool(layer), context, queries, _schedule(config, context), _alone)
     lanes.await_previous_kernel()
@@ -59,7 +57,7 @@ def score_rows(
         slab = within.opened()
         queries, context = jax.tree.map(slab.of_input, queries), context.within(slab)
 
-    @_schedule(config, context).for_each_stretch(cta.thread, cta.index, config.ctas, Crew.of(cta, config.threads) if X.get("crew") else None)
+    @_schedule(config, context).for_each_stretch(cta.thread, cta.index, config.ctas)
     def _(stretch: Stretch) -> None:
         row, length, first, stop = stretch
         columns = lanes.pick(cta.thread & 3 < config.tiles, context.columns(length), 0)

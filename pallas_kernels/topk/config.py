@@ -23,8 +23,8 @@ _SHORTEST_SEGMENT, _LONGEST_SEGMENT = 8, 64
 _MOST_FUSED_PART, _MOST_FUSED_ROW = 2**18, 2**20
 """One CTA cannot stream more fast enough. A kernel of its own then spreads the reduction over the whole GPU."""
 
-_MOST_FUSED_RAGGED_ROW = 2**17
-"""For a CTA alone, if the other rows may be short and leave the GPU idle meanwhile."""
+_MOST_FUSED_ALONE = 3 * 2**16
+"""Likewise for a CTA with a whole row, if the other rows may be short and leave the GPU idle meanwhile."""
 
 
 class TeamShape(NamedTuple):
@@ -74,7 +74,7 @@ class Config:
     @property
     def most_alone(self) -> int:
         """Up to this many scores, the first CTA of a cluster works alone."""
-        return self.threads * 8 if self.adapts and self.cluster > 2 and X.get("alone", 1) else self.resident
+        return self.threads * 8 if self.adapts and self.cluster > 2 else self.resident
 
     @property
     def direct(self) -> int:
@@ -125,9 +125,8 @@ def _fused_team(device: Device, rows: int, length: int) -> TeamShape:
     return _team(device, rows, max(length, 4096), cached=False)
 
 
-def _can_fuse(device: Device, team: TeamShape, longest: int, segment: int, is_ragged: bool) -> bool:
-    most_part = _MOST_FUSED_RAGGED_ROW if is_ragged and team.cluster == 1 else _MOST_FUSED_PART
-    is_quick = longest <= min(team.cluster * most_part, _MOST_FUSED_ROW) and not X.get("unfuse")
+def _can_fuse(device: Device, team: TeamShape, longest: int, segment: int) -> bool:
+    is_quick = longest <= min(team.cluster * _MOST_FUSED_PART, _MOST_FUSED_ROW)
     words = longest // (segment * team.cluster) + _OTHER_WORDS
     return is_quick and team.cluster <= device.widest_cluster and device.resident_ctas(words) > 0
 
@@ -136,6 +135,7 @@ def choose(
     device: Device, rows: int, longest: int, k: int, *, given_segment: int = 0, is_ragged: bool = False
 ) -> Config:
     """`given_segment` is the size of the segments whose maxima the previous kernel can supply, if any."""
+    may_stall = is_ragged and longest > _MOST_FUSED_ALONE
     longest, cached = bucket(longest), bool(given_segment)
     whole = Config(*_team(device, rows, longest, cached), longest, k)
     # A second search costs less than a second chunk; reducing the row first costs about as much.
@@ -147,20 +147,27 @@ def choose(
         return whole
     searched = max(longest // segment, bucket(segment * k))
     team = _fused_team(device, rows, searched)
-    if not given_segment and _can_fuse(device, team, longest, segment, is_ragged):
+    if not (given_segment or (may_stall and team.cluster == 1)) and _can_fuse(device, team, longest, segment):
         return Config(*team, longest, k, segment, fused=True)
     return Config(*_team(device, rows, searched, cached), longest, k, segment)
 
 
-def for_any_length(device: Device, rows: int, config: Config) -> Config:
-    """For rows that may be far shorter than their bound. That matters while they are few enough to wait for."""
-    if "team" in X:
-        config = dataclasses.replace(config, **X["team"])
+def for_any_length(device: Device, rows: int, config: Config, *, cached: bool) -> Config:
+    """For rows that may be far shorter than their bound, as a graph's are. That matters unless they are very many."""
     load = _load(device, rows)
-    if "team2" in X and load > 1 and config.segment and not config.fused:
-        config = dataclasses.replace(config, **X["team2"])
-    adapts = config.octets > X.get("adapt", 2) and (load <= 1 or (load < _CROWDED and config.segment))
-    return dataclasses.replace(config, adapts=X.get("so", 1) if adapts else 0)
+    if "team" in X:
+        config = dataclasses.replace(config, **X["team"][load > 1 / 2])
+        return dataclasses.replace(config, adapts=config.octets > 1)
+    if load <= 1:
+        return dataclasses.replace(config, adapts=config.octets == 4)
+    if load >= _CROWDED or not config.segment or config.fused:
+        return config
+    # The largest team takes all of a multiprocessor's registers, so short rows would wait their turn.
+    if cached:
+        return dataclasses.replace(config, threads=512, octets=1)
+    if config.longest > _MOST_FUSED_PART:  # Beside such rows' maxima, what a smaller team loses on them is little.
+        return dataclasses.replace(config, threads=256, octets=2, adapts=True)
+    return config
 
 
 def with_spare(config: Config) -> Config:

@@ -1,12 +1,11 @@
 """The kernels of `top_k`.
 
 In `top_k` a CTA or a cluster takes each row; `select` has its shared memory and its limits. For the longest rows
-`segment_maxima` runs first, with many CTAs for each row and no shared memory. That is bound by memory.
+`segment_maxima` runs first, whose CTAs share the rows out by their lengths (`schedule`). That is bound by memory.
 """
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels._x import X
 from pallas_kernels import tables
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
@@ -84,18 +83,15 @@ def top_k(
 ) -> None:
     """`best` is from `segment_maxima`. The outputs are indices, slots and values."""
     index, (_, out_slots, out_values) = cta.index, outputs
-    if not X.get("nolines"):
-        rows.prefetch(index)
+    rows.prefetch(index)
     select.prepare(cta, config)
-    early = best is not None and X.get("early")
-    if not early:
+    if best is None:
         lanes.await_previous_kernel()
     exists = index < rows.scores.shape[0]
     scores = rows.row(index)
-    if early:
-        from jax.experimental.pallas import mosaic_gpu as plgpu
-        plgpu.griddepcontrol_launch_dependents()
-        pl.when(scores.end > config.direct)(plgpu.griddepcontrol_wait)
+    if best is not None:  # `segment_maxima` admits this kernel only after its own wait, so a short row can go ahead.
+        lanes.admit_next_kernel()
+        pl.when(scores.end > config.direct)(lanes.await_previous_kernel)
     offset = 0 if offsets is None else offsets.integer(index, where=exists)
     line = rows.table and tables.Line.of(rows.table, index, exists)
 
@@ -112,5 +108,5 @@ def top_k(
 
     segments = None if best is None else maxima.row(best, index, scores, config.segment).load
     select.select(cta, config, k, scores, segments, Destination(index, outputs, words))
-    if early:
-        plgpu.griddepcontrol_wait()
+    if best is not None:  # The next kernel takes this one's end for the end of all before it.
+        lanes.await_previous_kernel()

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pallas_kernels._x import X
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.devices import Device
@@ -23,7 +22,8 @@ _OCTETS = 4
 """That a thread has in flight."""
 CHUNK = THREADS * _OCTETS * 8
 """Scores that a CTA of `segment_maxima` takes at once."""
-_CTAS_PER_MULTIPROCESSOR = 2
+_CTAS_PER_MULTIPROCESSOR = 3
+"""As many as its registers hold."""
 
 type _Visit = Callable[[Value, Value, Value], None]
 """`visit(segment, its best ordinal, whether this lane is to act)`."""
@@ -34,7 +34,7 @@ def allocate(launcher: Launcher, rows: int, longest: int, segment: int, scores_d
 
 
 def ctas(device: Device) -> int:
-    return X.get("mc", _CTAS_PER_MULTIPROCESSOR) * device.multiprocessors
+    return _CTAS_PER_MULTIPROCESSOR * device.multiprocessors
 
 
 def _for_each_segment(scores: Row, segment: int, start: Value, stop: Value, step: Value, visit: _Visit) -> None:

@@ -110,7 +110,7 @@ def _launch(launcher: Launcher, call: TopK[Buffer], out: Result[Buffer]) -> None
     is_ragged, best = call.lengths is not None, None
     chosen = config.choose(launcher.device, *shape, coarse.most_k(launcher, call.k), is_ragged=is_ragged)
     if is_ragged:
-        chosen = config.for_any_length(launcher.device, shape.rows, chosen)
+        chosen = config.for_any_length(launcher.device, shape.rows, chosen, cached=False)
     if scores.dtype.itemsize == 4:
         chosen = config.with_spare(chosen)
     rows = kernels.Rows(scores, call.lengths, call.starts, table and tables.operand(table))

@@ -29,7 +29,6 @@ from collections.abc import Callable, Sequence
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels._x import X
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.launcher import Resources
@@ -86,6 +85,10 @@ class _Selection:
         """Of what is searched first."""
         spread = config.cluster > 1 and (scores.end if config.fused else self.length) > config.most_alone
         self.team = Team(cta, config, spread, lanes.warp_index(cta.thread))
+        self.guesses: Value = scores.ceiling is None and spread
+        """Whether a sample stands in for the row's maximum."""
+        if self.guesses is not False and config.segment:
+            self.guesses &= scores.end <= config.direct
 
     def run(self, destination: Destination) -> None:
         config, team = self.config, self.team
@@ -103,13 +106,10 @@ class _Selection:
             most = max(self._most_octets(config.direct), most_listed * self.segment_octets)
 
         # Search among the scores, and write the winners.
-        self.is_guess: Value = False
-        if team.spread is not False and self.scores.ceiling is None and X.get("guess", 1):
-            self.is_guess = team.spread & (self.scores.end <= config.direct) if config.segment else team.spread
-            self.sample = self.scores.sample(team.lane, self.is_guess)
-        winners = self._hold(self._load_scores, count, most, lambda part: self._list_winners(part, floor, top))
+        sample = self.scores.sample(team.lane, self.guesses) if self.guesses is not False else []
+        winners = self._hold(self._load_scores, count, most, lambda part: self._list_winners(part, floor, top, sample))
         destination.write(team, winners, self._position_of_winner)
-        team.either(lanes.await_cluster if X.get("split", 1) else lanes.sync_cluster, lambda: None)
+        team.either(lanes.await_cluster, lambda: None)
 
     def _hold[T](self, load: Loader, count: Value, most: int, search: Callable[[Part], T]) -> T:
         """Loads this CTA's `count` octets for a search. A few are spread over all threads, which is quicker."""
@@ -121,26 +121,29 @@ class _Selection:
 
         if not config.adapts:
             return holding(config.octets, most)
-        if most <= config.threads * config.adapts:
-            return holding(config.adapts, most)
-        return lax.cond(count <= config.threads * config.adapts, lambda: holding(config.adapts, config.threads * config.adapts), lambda: holding(config.octets, most))
+        if most <= config.threads:
+            return holding(1, most)
+        return lax.cond(
+            count <= config.threads, lambda: holding(1, config.threads), lambda: holding(config.octets, most)
+        )
 
-    def _list_winners(self, part: Part, floor: Value, top: Value) -> Winners:
+    def _list_winners(self, part: Part, floor: Value, top: Value, sample: list[Value]) -> Winners:
+        """The bounds are those of `_list_segments`, if the row has been through it."""
         team, scores = part.team, self.scores
         all_win: Value = scores.end <= self.k
         if team.spread is not False:  # CTAs learn their places by counting.
             all_win &= ~team.spread
         needs_no_survey = all_win | self.is_segmented
-        if self.is_guess is not False:
-            guess = cut.guess(scores.ordinals([lanes.shuffle_xor(x, 1) for x in self.sample]), scores.dtype.name)
-            top, needs_no_survey = lanes.pick(self.is_guess, guess, top), needs_no_survey | self.is_guess
+        if sample:
+            # Without the shuffles the compiler would wait for the sample before it began to load the part.
+            guess = cut.guess(scores.ordinals([lanes.shuffle_xor(x, 1) for x in sample]), scores.dtype.name)
+            top, needs_no_survey = lanes.pick(self.guesses, guess, top), needs_no_survey | self.guesses
         top = lax.cond(needs_no_survey, lambda: lanes.i32(top), lambda: self._survey(_AMONG_SCORES, part))
         if scores.ceiling is not None:
             part.cap(top)
-        goal = cut.Goal(self.k, floor, top, all_win if self.config.most_k else True, is_guess=self.is_guess)
+        goal = cut.Goal(self.k, floor, top, all_win if self.config.most_k else True, is_guess=self.guesses)
         found = cut.find(team, part, self._memory(_AMONG_SCORES), scores.dtype.name, goal)
-        if X.get("split", 1):
-            team.either(lanes.leave_cluster, lambda: None)
+        team.either(lanes.leave_cluster, lambda: None)
         return collect.collect(team, part, self._memory(_AMONG_SCORES) + cut.WORDS, found, self.cta.shared.winners)
 
     def _most_octets(self, longest: int) -> int:
