@@ -1,7 +1,7 @@
 """The kernel that scores blocks in decode and verify.
 
-Each warp has its own stretches of the groups' blocks (`schedule`) and its own stages (`stream`), so warps do not
-wait for each other. Keys are the tensor cores' left operand, and the group's queries stay in registers as the right one.
+Each warp has its own stretches of the groups' blocks (`schedule`) and stages (`stream`), and waits for no other.
+Keys are the tensor cores' left operand, and the group's queries stay in registers as the right one.
 
 A small batch has fewer blocks than the GPU has warps, and waits for memory. There a CTA's four warps form a team with
 one stretch, each reads a quarter of every block, and their maxima meet in shared memory.

@@ -10,6 +10,7 @@ from pallas_kernels.indexer.layer import ConsumerLayer, Layer, SourceLayer
 from pallas_kernels.indexer.scratch import Scratch
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import Selection, Table
+from pallas_kernels.scoring.config import MOST_SHARING_GAIN
 
 
 def best_candidates(
@@ -164,6 +165,5 @@ def scratch_bytes(rows: int, capacity: int, *, candidates: int | None = None, me
     checks.integer("capacity", capacity, 1, checks.MAX_WIDTH)
     if candidates is not None:
         checks.integer("candidates", candidates, 1, checks.MAX_WIDTH // 8)
-    scratch = Scratch(capacity, candidates)
-    scratch.check(memory_budget)
-    return scratch.reserved(rows, memory_budget)
+    Scratch(capacity, candidates).check(memory_budget)
+    return Scratch(capacity, candidates, 1 if candidates is None else MOST_SHARING_GAIN).reserved(rows, memory_budget)

@@ -25,6 +25,7 @@ from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.kernels import Rows
 from pallas_kernels.topk.ordinals import Row
 from pallas_kernels.topk.output import Destination
+from pallas_kernels.topk.team import Loader
 
 
 def select_positions(
@@ -53,7 +54,7 @@ def select_positions(
         # The scorer admits this kernel only after its own wait, so everything but its output is ready.
         length = context.length(row)
         line = tables.Line.of(context.table, row, row < context.rows)
-        listing = context.reach is not None and Listing.of(context, row, length)
+        listing = None if context.reach is None else Listing.of(context, row, length)
         lanes.await_previous_kernel()
 
         def words(columns: list[Value], exist: list[Value]) -> list[list[Value] | None]:
@@ -62,11 +63,12 @@ def select_positions(
 
         def choose() -> None:
             ordinals = Row.of(scores, row, 0, context.columns(length))
-            segments = maxima.row(block_maxima, row, ordinals, BLOCK).load if block_maxima and config.segment else None
-            if context.reach is not None:
-                ordinals, segments = listing.scores(ordinals), segments and listing.maxima(block_maxima[row], segments)
+            segments: Loader | None = None
+            if block_maxima and config.segment:
+                segments = maxima.row(block_maxima, row, ordinals, BLOCK).load
+                segments = listing.maxima(block_maxima[row], segments) if listing else segments
             destination = Destination(row, [out.positions, out.slots], words)
-            select.select(cta, config, k, ordinals, segments, destination)
+            select.select(cta, config, k, listing.scores(ordinals) if listing else ordinals, segments, destination)
 
         if published is None or block_maxima is None:
             choose()

@@ -1,7 +1,7 @@
 """The launches of an indexer layer. For each slab of rows they are:
 
 sort_candidates     for a consumer whose lists are not promised to be sorted
-a scorer            writes each row's ordinals, and the best of each block, to the scratch
+a scorer            writes each row's ordinals, and the best of each block, to the scratch; a consumer may have two
 select_positions    writes the selection, and for a source layer the candidates
 """
 

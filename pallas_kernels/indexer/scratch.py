@@ -38,13 +38,15 @@ class Scratch:
     @property
     def scored(self) -> int:
         """The most scores that a row can have."""
-        return _whole_chunks(self.width * int(2 * self.gain) // 2)
+        return (
+            self.width if self.gain == 1 else _whole_chunks(min(self.width * int(2 * self.gain) // 2, checks.MAX_WIDTH))
+        )
 
     def bytes(self, rows: int) -> int:
         return rows * (2 * self.scored + 2 * self.scored // BLOCK + 4 * (self.listed or 0)) + _ROUNDING
 
     def with_gain(self, gain: float, rows: int, memory_budget: int) -> "Scratch":
-        """As much of it as leaves the slabs large."""
+        """Unless that would leave the slabs small."""
         wider = dataclasses.replace(self, gain=gain)
         return wider if wider.fitting(memory_budget) >= min(rows, _LARGE_SLAB) else self
 

@@ -167,6 +167,9 @@ def groups_suit_lone_rows(device: Device, key_format: KeyFormat, heads: int) -> 
     return heads > 48 and _has_integers(device, key_format)
 
 
+MOST_SHARING_GAIN = 3
+
+
 def sharing_gain(rows: int) -> float:
     """About how many times faster a row's keys are scored in a group of so many rows than alone."""
-    return 1 if rows == 1 else 1.5 if rows < 4 else 2 if rows < 8 else 3
+    return 1 if rows == 1 else 1.5 if rows < 4 else 2 if rows < 8 else MOST_SHARING_GAIN

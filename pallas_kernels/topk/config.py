@@ -7,7 +7,6 @@ two. Under a light load a row is spread over a cluster, to cut latency. Under a 
 import dataclasses
 from typing import NamedTuple
 
-from pallas_kernels._x import X
 from pallas_kernels.gpu.buffer import bucket
 from pallas_kernels.gpu.devices import Device
 
@@ -134,7 +133,10 @@ def _can_fuse(device: Device, team: TeamShape, longest: int, segment: int) -> bo
 def choose(
     device: Device, rows: int, longest: int, k: int, *, given_segment: int = 0, is_ragged: bool = False
 ) -> Config:
-    """`given_segment` is the size of the segments whose maxima the previous kernel can supply, if any."""
+    """`given_segment` is the size of the segments whose maxima the previous kernel can supply, if any.
+
+    If `is_ragged`, only the device knows the rows' lengths.
+    """
     may_stall = is_ragged and longest > _MOST_FUSED_ALONE
     longest, cached = bucket(longest), bool(given_segment)
     whole = Config(*_team(device, rows, longest, cached), longest, k)
@@ -155,9 +157,6 @@ def choose(
 def for_any_length(device: Device, rows: int, config: Config, *, cached: bool) -> Config:
     """For rows that may be far shorter than their bound, as a graph's are. That matters unless they are very many."""
     load = _load(device, rows)
-    if "team" in X:
-        config = dataclasses.replace(config, **X["team"][load > 1 / 2])
-        return dataclasses.replace(config, adapts=config.octets > 1)
     if load <= 1:
         return dataclasses.replace(config, adapts=config.octets == 4)
     if load >= _CROWDED or not config.segment or config.fused:

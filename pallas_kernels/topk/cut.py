@@ -2,7 +2,8 @@
 
 The first histogram spans the few binades below the row's maximum, which gives every BF16 value in them a bin of its
 own. Each later one spans the bin that held the cut (or, if none did, everything lower). The search ends once that bin
-is taken whole or holds only one value. Nothing is buffered, so no distribution can overflow anything.
+is taken whole or holds only one value. Nothing is buffered, so no distribution can overflow anything. A cluster only
+guesses the maximum, from a sample. A bad guess costs it further passes, and changes no result.
 
     high                               low
     |  3  |  9  | 40  | 700 | ...      |        k = 100: 52 lie above the fourth bin, so 48 more are needed from it
@@ -175,6 +176,7 @@ def _narrow(team: Team, part: Part, memory: Shared, goal: Goal, are_short: bool,
     histogram = memory + search.parity * _HISTOGRAM
     bins = lanes.shift_right(covered, shift) + 1  # The last may reach below `low`, but never as far as ABSENT.
 
+    # After a guess, the first bin of the first pass is open: it has all that lies above it too.
     is_open = goal.is_guess is not False and goal.is_guess & (search.widest != _ANY_RANGE)
     if is_open is not False:
         pl.when(is_open)(lambda: _count_above(part, histogram + (_BINS - bins), cut.high))
@@ -198,8 +200,8 @@ def _narrow(team: Team, part: Part, memory: Shared, goal: Goal, are_short: bool,
     low = lanes.pick(found, high - ((1 << shift) - 1), cut.low)
     if goal.spare:
         need = lanes.pick(lanes.below(verdict.ties - need, goal.spare + 1), verdict.ties, need)
-    is_smooth = shift <= _SHORT_BITS if are_short else verdict.is_rough == 0
-    if is_open is not False:  # The first bin then has all that lies above it too.
+    is_smooth: Value = shift <= _SHORT_BITS if are_short else verdict.is_rough == 0
+    if is_open is not False:
         is_too_low = is_open & (high == cut.high)
         high, is_smooth = lanes.pick(is_too_low, HIGHEST, high), is_smooth & ~is_too_low
     done = lanes.pick(found, is_smooth | (verdict.ties == need), high < low)
@@ -218,9 +220,10 @@ def _count_above(part: Part, first_bin: Shared, high: Value) -> None:
     def step(octets: list[Octet], _: None) -> None:
         flat = [x for octet in octets for x in octet]
 
-        @pl.when(lanes.largest(flat) > high)
-        def _() -> None:
+        def count() -> None:
             first_bin.update("add", 0, sum(lanes.pick(x > high, 1, 0) for x in flat))
+
+        pl.when(lanes.largest(flat) > high)(count)
 
     part.fold(step, None)
 

@@ -1,7 +1,10 @@
 """Writes a row's results: what each winner stands for, and then the padding."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+
+from jax import lax
 
 from pallas_kernels.gpu import lanes, packed
 from pallas_kernels.gpu.memory import Global
@@ -31,8 +34,22 @@ class Destination:
 
     def write(self, team: Team, winners: Winners, position: Callable[[Value], Value]) -> None:
         """`position(i)` is that of the CTA's i-th winner."""
+        config = team.config
+
+        def in_flight(k: int) -> int:
+            return min(-(-max(k, 1) // config.threads), _MOST_IN_FLIGHT)
+
+        usual, most = in_flight(config.usual_k or config.most_k), in_flight(config.most_k)
+        write = functools.partial(self._write_winners, team, winners, position)
+        if usual == most:
+            write(usual)
+        else:  # Room for more would slow the usual `k` down.
+            lax.cond(winners.here > usual * config.threads, lambda: write(most), lambda: write(usual))
+        for output in filter(None, self.outputs):
+            self._pad(team, output, winners.total)
+
+    def _write_winners(self, team: Team, winners: Winners, position: Callable[[Value], Value], at_once: int) -> None:
         threads = team.config.threads
-        at_once = min(-(-max(team.config.usual_k or team.config.most_k, 1) // threads), _MOST_IN_FLIGHT)
 
         @lanes.for_each(team.cta.thread, winners.here, at_once * threads)
         def _(start: Value) -> None:
@@ -43,9 +60,6 @@ class Destination:
                 if output is not None and words is not None:
                     for index, word, exists in zip(indices, words, exist, strict=True):
                         self._store(output, winners.before + index, word, exists)
-
-        for output in filter(None, self.outputs):
-            self._pad(team, output, winners.total)
 
     def _pad(self, team: Team, output: Global, total: Value) -> None:
         """With -1 or -inf, by the team's first CTA."""

@@ -308,16 +308,26 @@ def test_every_front_end_takes_packed_queries(ops):
 
 @pytest.mark.parametrize("is_prefill", [False, True])
 @given(st.integers(0, 99))
-def test_rows_whose_lists_have_every_block_may_be_mixed_with_others(torch_ops, is_prefill, seed):
-    """The two kinds go to different scorers. The lists have room for 12 blocks, which the second request outgrows."""
-    x, row_starts = ragged([11] * 3, [70, 102, 300], 320, heads=8, seed=seed, damage=0.05)
+def test_consumers_mix_rows_that_are_scored_whole_with_others(torch_ops, is_prefill, seed):
+    """The lists have room for 12 blocks. The second request outgrows them, and the third what is scored whole."""
+    x, row_starts = ragged([11] * 3, [70, 102, 390], 448, heads=8, seed=seed, damage=0.05)
     blocks, rng = np.tile(np.arange(12, dtype=np.int32), (33, 1)), np.random.default_rng(seed)
-    blocks += (blocks >= rng.integers(0, 24, (33, 1))).astype(np.int32)  # Some lack a block.
+    blocks += (blocks >= rng.integers(0, 24, (33, 1))) * rng.integers(1, 40, (33, 1), np.int32)  # Some skip a few.
     options = dict(row_starts=row_starts) if is_prefill else dict(rows_per_request=11, is_sorted=True)
     with bridge.dispatch.coarsely(is_prefill), recording_kernels() as seen:
         got = torch_ops.select_from_candidates(*x, blocks, k=32, **options)
     assert_same(got, REFERENCE.select_from_candidates(*x, blocks, k=32))
     assert {"score_groups", "score_rows"} <= {kernel.name for kernel in seen}
+
+
+@pytest.mark.parametrize("memory_budget", [None, 100000])
+def test_consumers_that_are_scored_whole_go_by_the_maxima_of_their_blocks(torch_ops, memory_budget):
+    """The budget leaves no room for scores beyond the lists'."""
+    x, row_starts = ragged([3, 3, 3], [4000, 9000, 16000], 16384, heads=8, damage=0.05)
+    blocks = np.stack([np.random.default_rng(row).permutation(n // 8 + 200)[:600] for row, n in enumerate(x.lengths)])
+    with bridge.dispatch.coarsely():
+        got = torch_ops.select_from_candidates(*x, blocks, k=32, row_starts=row_starts, memory_budget=memory_budget)
+    assert_same(got, REFERENCE.select_from_candidates(*x, blocks, k=32))
 
 
 def test_more_groups_than_a_ctas_lanes_are_shared_out(torch_ops):

@@ -18,6 +18,7 @@ from tests.support import (
     ints,
     padded,
     random_scores,
+    recording_kernels,
     stable_top_k,
 )
 
@@ -120,6 +121,29 @@ def test_large_values_only_at_or_only_between_regular_columns(torch_ops, period)
     scores = np.random.default_rng(0).random((2, 131072), np.float32)
     regular = np.arange(131072) % period == 0
     check(torch_ops, scores + 1000 * np.stack([regular, ~regular]).astype(np.float32), 512)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16, np.float16])
+def test_a_cluster_recovers_from_a_misleading_sample(torch_ops, dtype):
+    """The sample is spread evenly, from the second octet on. The best scores lie where it is not, or only there."""
+    scores = np.random.default_rng(0).random((6, 20000), np.float32)
+    scores[0, 100:400] *= 5000  # More than k lie above the guess.
+    scores[1, 100:150] *= 5000
+    scores[2, 8] = 60000
+    scores[3:, :100], scores[3:, 400:] = np.float32([[0], [-np.inf], [np.inf]]), np.float32([[0], [-np.inf], [np.nan]])
+    check(torch_ops, scores.astype(dtype), 200)
+
+
+@pytest.mark.parametrize("width", [2**18, 2**19])
+def test_a_few_long_rows_among_many_short_ones(torch_ops, width):
+    rows = 200 if ON_GPU else 40
+    lengths = np.random.default_rng(0).integers(0, 5000, rows, np.int32)
+    lengths[[3, 4, rows - 1]] = 70001, width, 40000
+    scores = np.tile(np.random.default_rng(1).normal(size=width).astype(np.float32), (rows, 1))
+    want = [stable_top_k(scores[:1, :length], 512)[0] for length in lengths]
+    with recording_kernels() as seen:
+        assert_same(torch_ops.top_k(scores, 512, lengths), np.stack(want))
+    assert "segment_maxima" in {kernel.name for kernel in seen}
 
 
 def test_short_rows(ops):
