@@ -18,6 +18,8 @@ _LEAST_PART, _LEAST_CACHED_PART = 2048, 16384
 """Of a row, for a CTA. The second holds for scores in L2 once the load reaches `_BUSY`."""
 _BUSY, _CROWDED = 1 / 4, 16
 """Loads. From the second on, many long rows queue for each multiprocessor, as in prefill."""
+_LARGEST_TEAM = 16384
+"""In resident scores."""
 _SHORTEST_SEGMENT, _LONGEST_SEGMENT = 8, 64
 _MOST_FUSED_PART, _MOST_FUSED_ROW = 2**18, 2**20
 """One CTA cannot stream more fast enough. A kernel of its own then spreads the reduction over the whole GPU."""
@@ -74,6 +76,11 @@ class Config:
     def most_alone(self) -> int:
         """Up to this many scores, the first CTA of a cluster works alone."""
         return self.threads * 8 if self.adapts and self.cluster > 2 else self.resident
+
+    @property
+    def can_guess(self) -> bool:
+        """With maxima too, the largest team has no registers left for a sample."""
+        return not self.segment or self.resident < _LARGEST_TEAM
 
     @property
     def direct(self) -> int:
@@ -157,7 +164,7 @@ def choose(
 def for_any_length(device: Device, rows: int, config: Config, *, cached: bool) -> Config:
     """For rows that may be far shorter than their bound, as a graph's are. That matters unless they are very many."""
     load = _load(device, rows)
-    if load <= 1:
+    if load <= 1 or (cached and not config.segment):
         return dataclasses.replace(config, adapts=config.octets == 4)
     if load >= _CROWDED or not config.segment or config.fused:
         return config

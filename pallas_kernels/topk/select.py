@@ -85,7 +85,7 @@ class _Selection:
         """Of what is searched first."""
         spread = config.cluster > 1 and (scores.end if config.fused else self.length) > config.most_alone
         self.team = Team(cta, config, spread, lanes.warp_index(cta.thread))
-        self.guesses: Value = scores.ceiling is None and spread
+        self.guesses: Value = scores.ceiling is None and config.can_guess and spread
         """Whether a sample stands in for the row's maximum."""
         if self.guesses is not False and config.segment:
             self.guesses &= scores.end <= config.direct

@@ -48,6 +48,8 @@ def _calls():
         ("fp4_scores", vars(with_scales(ragged([2], [200], 256)[0], 125, 3)) | {"rows_per_request": 2}),
         ("quantize_fp4", dict(x=vectors(0, 9, dtype=F16, spread=5))),
         ("top_k", dict(scores=random_scores(4, 3, 20000, F16), k=40, lengths=np.int64([20000, 2**40, 9]))),
+        ("top_k", dict(scores=random_scores(0, 9, 200000, F16), k=40, lengths=np.int32([200000, *range(8)]))),
+        ("top_k", dict(scores=random_scores(0, 1, 16000, F16), k=40)),
         ("top_k", dict(scores=random_scores(0, 9, 40000, np.float32), k=9)),
     ]
     usual = [(name, x) for name, x in CALLS.items() if name != "dequantize_fp4"]

@@ -212,7 +212,9 @@ def test_the_scratch_is_as_announced(plans, rows, memory_budget):
     bridge.select_from_candidates(*x, blocks, memory_budget=memory_budget)
     for plan, candidates in zip(plans, (None, 2048), strict=True):
         announced = pk.scratch_bytes(rows, 262144, candidates=candidates, memory_budget=memory_budget)
-        assert min(announced / 2, scratch.PREFILL_BUDGET) <= plan.scratch_bytes <= announced <= (memory_budget or 2**31)
+        slack = 2 if candidates is None else 6  # The bound allows for rows that share their reads, which these do not.
+        assert min(announced / slack, scratch.PREFILL_BUDGET) <= plan.scratch_bytes <= announced
+        assert announced <= (memory_budget or 2**31)
 
 
 @pytest.mark.gpu
