@@ -83,7 +83,8 @@ def launch(
         launcher.reserve(scratch.reserved(all_rows, call.memory_budget))
     scores = launcher.empty((rows, scratch.scored), "int16")
     needs_best = bool(chosen.segment or published)
-    has_best = needs_best or candidates is None  # That costs little, and leaves a server fewer scorers to compile.
+    # Ragged rows get them even so, which leaves a server one scorer fewer to compile.
+    has_best = needs_best or (call.row_starts is not None and candidates is None)
     best = maxima.allocate(launcher, rows, scratch.scored, BLOCK, scores.dtype) if has_best else None
     lists = None if is_sorted or not rows else launcher.empty((rows, scratch.listed or 0), "int32")
     reused = [x for x in (scores, best, lists) if x]

@@ -10,6 +10,7 @@ from pallas_kernels.gpu.launcher import Launcher
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.records import Table
 from pallas_kernels.scoring import queries, stream
+from pallas_kernels.scoring.context import Context
 from pallas_kernels.scoring.format import IntegerFormat, KeyFormat
 
 _SMALL_JOB = 2048
@@ -86,7 +87,7 @@ class _Limit(NamedTuple):
     tiles: int
 
 
-def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table[Global], keys: int) -> Config:
+def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, context: Context, keys: int) -> Config:
     """For `keys` in all rows. Little work is cut finer, so that it still reaches every multiprocessor."""
     device = launcher.device
 
@@ -100,11 +101,12 @@ def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table
         limits.append(_Limit(ctas=3 if heads <= 32 else 2, tiles=2))
     if heads > 48:  # Longer chunks would gain a twentieth on long rows, and lose a quarter on short ones.
         limits.append(_Limit(ctas=3, tiles=2))
-    if heads > 32 and not stream.has_runs(table):  # An entry for every key takes registers too.
+    if heads > 32 and not stream.has_runs(context.table):  # An entry for every key takes registers too.
         limits.append(_Limit(ctas=4, tiles=2))
     most = _Limit(*map(min, zip(*limits, strict=True)))
     ctas = min(most.ctas, resident(most.tiles)) * device.multiprocessors
-    tiles = 1 if keys <= stream.TILE * ctas else most.tiles
+    # Candidate lists are always this short, but tables too seldom to be worth more kernels.
+    tiles = 1 if keys <= stream.TILE * ctas and context.candidates is not None else most.tiles
     return Config(heads, tiles, ctas, prefetch=launcher.overlaps)
 
 

@@ -141,7 +141,7 @@ class Scorer:
 
     def _launch_rows(self, context: Context, out: _Outputs, width: int) -> None:
         keys = width if self.is_coarse else bucket(out.scores.shape[0]) * width
-        chosen = self._for_real_heads(config.for_rows(self.launcher, self.format, self.heads, self.call.table, keys))
+        chosen = self._for_real_heads(config.for_rows(self.launcher, self.format, self.heads, context, keys))
         kernel = bind(
             score_rows, queries=self.queries, cache=self.cache, layer=self.layer, context=context, within=out.slab,
             scores=out.scores, maxima=out.maxima, fill=out.fill, config=chosen,
