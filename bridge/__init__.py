@@ -3,6 +3,7 @@
 Importing this starts neither a JAX back end nor a CUDA context.
 """
 
+from pallas_kernels.bridge import drop_in
 from pallas_kernels.bridge.api import (
     best_candidates,
     block_scores,
@@ -53,6 +54,7 @@ __all__ = [
     "best_candidates",
     "block_scores",
     "dequantize_fp4",
+    "drop_in",
     "fp4_scores",
     "kda_commit",
     "kda_decode",

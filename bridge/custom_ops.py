@@ -2,7 +2,7 @@
 
 A schema follows from the function's signature. A record becomes its class's name and its members, and an argument
 that may be a number or a tensor becomes two. The default overload returns new tensors, and `.out` fills given ones.
-Arguments that an op gains after its first release come last of all, as None by default, so that older calls still fit.
+Arguments that an op gains after its first release come last of all, with their defaults, so that older calls still fit.
 """
 
 import dataclasses
@@ -110,8 +110,8 @@ class CustomOp:
     arguments: tuple[_Argument, ...]
     results: int
     """The most tensors that it makes. Those that a call lacks are empty."""
-    later: tuple[str, ...]
-    """The optional tensors that it has gained."""
+    later: dict[str, str | None]
+    """The optional tensors and the strings that it has gained, with their defaults."""
 
     def schema(self, into: bool) -> str:
         parts = [(part, kind, x.name == self.op.updates) for x in self.arguments for part, kind in x.parts]
@@ -119,7 +119,7 @@ class CustomOp:
         typed = [
             f"{kind.replace('Tensor', f'Tensor(a{i}!)') if written else kind} {part}"
             for i, (part, kind, written) in enumerate(parts)
-        ] + [f"Tensor? {name}=None" for name in self.later]
+        ] + [f"Tensor? {name}=None" if x is None else f'str {name}="{x}"' for name, x in self.later.items()]
         return f"({', '.join(typed)}) -> ({', '.join(['Tensor'] * self.results * (not into))})"
 
     def flatten(self, given: dict[str, Any]) -> list[Any]:
@@ -131,7 +131,7 @@ class CustomOp:
         remaining = iter(flat)
         given = {x.name: x.rebuild(remaining) for x in self.arguments}
         out = [next(remaining) for _ in range(self.results * into)]
-        return given | {name: next(remaining, None) for name in self.later}, out
+        return given | {name: next(remaining, default) for name, default in self.later.items()}, out
 
     def _returned(self, tensors: list[torch.Tensor]) -> Any:
         tensors += [tensors[0].new_empty(0) for _ in range(self.results - len(tensors))]
@@ -164,7 +164,8 @@ def register(
     op: Op, function: Callable[..., Any], parameters: Sequence[inspect.Parameter], results: int, later: tuple[str, ...]
 ) -> None:
     kept = tuple(_Argument.of(x) for x in parameters if x.name not in ("out", *later))
-    custom = REGISTRY[op.name] = CustomOp(op, function, kept, results, later)
+    defaults = {x.name: x.default for x in parameters}
+    custom = REGISTRY[op.name] = CustomOp(op, function, kept, results, {name: defaults[name] for name in later})
     for into in [False] + [True] * any(x.name == "out" for x in parameters):
         name = op.name + ".out" * into
         _library.define(name + custom.schema(into))

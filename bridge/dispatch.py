@@ -118,6 +118,12 @@ def run[Call](op: Op[Call], record: Call, out: object, implementation: Implement
     return _eagerly(op, given, [op, forced_target.get(), _coarse.get()])
 
 
+def launch[Call](op: Op[Call], record: Call) -> Any:
+    """`run`, for an op that has a custom op and gradients of its own, and is called only where its kernels can run."""
+    given = dict(record.__dict__, out=None, implementation="pallas", copy=False)
+    return _eagerly(op, given, [op, forced_target.get(), _coarse.get()])
+
+
 def call(op: Op, given: dict[str, Any]) -> Any:
     """`run`, with the arguments by keyword and in any order. They include `out`, `implementation` and `copy`."""
     if torch.compiler.is_compiling() or runtime.is_watched():

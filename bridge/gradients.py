@@ -49,10 +49,10 @@ def _gather_values(
     if given["offsets"] is not None or given["table"] is not None:
         with torch.no_grad():
             picks = run(given | dict(offsets=None, out=None, return_values=False))
-    picks = (picks if given["table"] is None else picks.positions)[: scores.shape[0], : given["k"]].long()
-    columns = picks if starts is None else picks + starts.reshape(-1, 1).clamp(0, scores.shape[1])
-    gathered = scores.gather(1, columns.clamp(0, scores.shape[1] - 1))
-    values[: scores.shape[0], : given["k"]] = torch.where(picks >= 0, gathered, -math.inf)
+    width, wanted = scores.shape[-1], (*map(slice, scores.shape[:-1]), slice(given["k"]))
+    picks = (picks if given["table"] is None else picks.positions)[wanted].long()
+    columns = picks if starts is None else picks + starts.reshape(*scores.shape[:-1], 1).clamp(0, width)
+    values[wanted] = torch.where(picks >= 0, scores.gather(-1, columns.clamp(0, width - 1)), -math.inf)
 
 
 def call(op: Op, given: dict[str, Any], tensors: list[Any], run: Callable[[dict[str, Any]], Any]) -> Any:

@@ -11,13 +11,20 @@ from pallas_kernels.ranks import Ranks
 type Group = distributed.ProcessGroup | Callable[[torch.Tensor], torch.Tensor]
 
 
+def _keeping_gradient(gathered: torch.Tensor, mine: torch.Tensor, rank: int) -> torch.Tensor:
+    """Every rank goes on to the same loss, so a rank's part needs no gradient from the others."""
+    if mine.requires_grad:
+        gathered[rank] = mine
+    return gathered
+
+
 def _of_process_group(group: distributed.ProcessGroup) -> Ranks[torch.Tensor]:
     """Tensors travel as bytes, because not every back end knows every dtype."""
 
     def all_gather(x: torch.Tensor) -> torch.Tensor:
         out = x.new_empty(group.size(), *x.shape)
         distributed.all_gather_into_tensor(out.view(torch.uint8).flatten(0, 1), x.contiguous().view(torch.uint8), group)
-        return out
+        return _keeping_gradient(out, x, group.rank())
 
     def all_to_all(x: torch.Tensor) -> torch.Tensor:
         out = torch.empty_like(x)
@@ -34,10 +41,10 @@ def _of_callable(
     rank = checks.integer("rank", rank, 0, world - 1)
 
     def all_gather(x: torch.Tensor) -> torch.Tensor:
-        gathered = gather(x.contiguous())
+        gathered = gather(x.detach().contiguous())
         if not isinstance(gathered, torch.Tensor) or gathered.numel() != world * x.numel():
             raise ValueError(f"group must return the tensors of all {world} ranks, joined along the first axis")
-        return gathered.view(world, *x.shape)
+        return _keeping_gradient(gathered.view(world, *x.shape), x, rank)
 
     def all_to_all(x: torch.Tensor) -> torch.Tensor:
         return all_gather(x)[:, rank].contiguous()

@@ -12,6 +12,7 @@ from pallas_kernels.gpu.devices import Device
 
 _guards: Any = torch._C._dynamo.guards
 _this_thread = threading.local()
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -39,6 +40,16 @@ def is_watched() -> bool:
 def is_wrapper(x: torch.Tensor) -> bool:
     """Whether a tensor's values are not simply those in its memory."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.is_neg()
+
+
+def is_subclass(x: torch.Tensor) -> bool:
+    """Whether torch's functions might mean something else for a tensor, as they do for a `DTensor`."""
+    return type(x) not in _PLAIN or (not torch.compiler.is_compiling() and x.is_neg())
+
+
+def is_transformed() -> bool:
+    """By `torch.func`, or by forward differentiation."""
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
 
 
 def is_capturing() -> bool:

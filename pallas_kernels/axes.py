@@ -10,10 +10,30 @@ from collections.abc import Mapping
 from typing import Any
 
 from pallas_kernels import checks
+from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.buffer import Buffer
+from pallas_kernels.gpu.memory import Global
+from pallas_kernels.gpu.ptx import Value
 
 type Axes = Mapping[str, int]
 """How many axes an op wants, by `argument` or `argument.member`. Surplus ones are merged into the last."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RowAxes:
+    """Where a call's rows lie, if each row of its results depends only on that row of these arguments."""
+
+    arguments: Mapping[str, int]
+    """The axis, by `argument` or `argument.member`. The first one must be an array."""
+    results: int = 0
+    count: int = 1
+    """So many consecutive axes hold rows."""
+    together: int = 1
+    """Rows belong together in runs of this many."""
+
+
+def leading(*names: str) -> dict[str, int]:
+    return dict.fromkeys(names, 0)
 
 
 def vectors(*names: str) -> dict[str, int]:
@@ -45,3 +65,27 @@ def merge(wanted: Axes, arguments: dict[str, Any]) -> dict[str, Any]:
         if (merged := _merge(path, given, axes)) is not given:
             arguments[name] = dataclasses.replace(arguments[name], **{member: merged}) if member else merged
     return arguments
+
+
+def as_rows(x: Buffer) -> Buffer:
+    """With its leading axes merged into one, or into as few as its strides allow. `vector_at` takes any number."""
+    if x.ndim == 2:
+        return x
+    merged: list[tuple[int, int]] = []
+    for size, stride in zip(x.shape[:-1], x.strides, strict=False):
+        if merged and (merged[-1][1] == size * stride or not all(x.shape)):
+            merged[-1] = merged[-1][0] * size, stride
+        elif size != 1:
+            merged.append((size, stride))
+    sizes, strides = zip(*merged or [(1, 0)], strict=True)
+    return dataclasses.replace(x, shape=(*sizes, x.shape[-1]), strides=(*strides, x.strides[-1]))
+
+
+def vector_at(array: Global, index: Value, axes: int = 1) -> Global:
+    """Indexes all but the last `axes` axes as one."""
+    leading = len(array.shape) - axes
+    base = array.base
+    for axis in reversed(range(leading)):
+        rest = lanes.divide(index, array.shape[axis]) if axis else 0
+        base, index = base.advance(index - rest * array.shape[axis], array.strides[axis]), rest
+    return Global(base, array.dtype, array.shape[leading:], array.strides[leading:], array.aligned)

@@ -1,57 +1,20 @@
-"""Runs an op on JAX arrays: checks it, then traces its kernels or its reference."""
+"""Runs an op on JAX arrays: checks it, and leaves the rest to `primitive`."""
 
-import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from pallas_kernels import axes, ranks
-from pallas_kernels.gpu import driver
+from pallas_kernels import axes, partitioning, primitive, ranks
+from pallas_kernels.flat_call import FlatCall
 from pallas_kernels.gpu.buffer import Buffer
-from pallas_kernels.gpu.devices import H100, Device
-from pallas_kernels.gpu.jax_launcher import JaxLauncher
-from pallas_kernels.op import Implementation, Op, choose, returned
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    device: Device
-    interpreted: bool = False
-
-
-forced_target: contextvars.ContextVar[Target | None] = contextvars.ContextVar("forced_target", default=None)
-
-
-@contextlib.contextmanager
-def targeting(device: Device = H100, *, interpreted: bool) -> Iterator[None]:
-    """Builds kernels for `device` whatever is present: to interpret them on the CPU, or to lower them offline."""
-    token = forced_target.set(Target(device, interpreted))
-    try:
-        yield
-    finally:
-        forced_target.reset(token)
-
-
-def find_target(array: jax.Array | None = None) -> tuple[Target | None, str | None]:
-    """Where kernels would run for this array (by default, on JAX's default device), or else why they cannot."""
-    if target := forced_target.get():
-        return target, target.device.obstacle
-    if array is not None:
-        device = next(iter(array.devices()))
-    else:
-        default = jax.config.jax_default_device
-        device = jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
-    capability = getattr(device, "compute_capability", "") if device.platform == "gpu" else ""
-    if "." not in capability:
-        return None, f"the kernels need an NVIDIA GPU, and JAX is using {device.device_kind}"
-    major, minor = map(int, capability.split("."))
-    found = Device(device.device_kind, (major, minor), device.core_count, device.shared_memory_per_block_optin)
-    found = driver.examine(found, device.local_hardware_id)
-    return Target(found), found.obstacle
+from pallas_kernels.op import Implementation, Op, choose
+from pallas_kernels.targets import Target as Target
+from pallas_kernels.targets import find_target as find_target
+from pallas_kernels.targets import forced_target as forced_target
+from pallas_kernels.targets import targeting as targeting
 
 
 def default_implementation() -> tuple[Literal["pallas", "xla"], str]:
@@ -77,18 +40,19 @@ def _is_placed(x: object) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
 
 
-def _run(op: Op, target: Target | None, tree: Any, statics: tuple[Any, ...], updated: Any, arrays: list[Any]) -> Any:
+def _run(
+    op: Op,
+    choice: tuple[Implementation, Target | None],
+    tree: Any,
+    statics: tuple[Any, ...],
+    updated: Any,
+    arrays: list[Any],
+) -> Any:
     """`statics` has the leaves of the arguments' `tree`, with None for each of `arrays`."""
     remaining = iter(arrays)
     given = tree.unflatten([next(remaining) if x is None else x[1] for x in statics])
-    given = axes.merge(op.axes, given | ({} if updated is None else {op.updates: updated}))
-    buffers = jax.tree.map(lambda x: Buffer.dense(x.shape, x.dtype, x) if _is_array(x) else x, given)
-    op.check(**buffers, out=None)
-    if target is None or op.launch is None:
-        return op.reference(**given)
-    launcher = JaxLauncher(target.device, target.interpreted)
-    out = op.launch_into(launcher, **buffers, out=None)
-    return jax.tree.map(launcher.result, returned(out, buffers.get(op.updates)))
+    flat, operands, results = FlatCall.checked(op, *choice, given | ({} if updated is None else {op.updates: updated}))
+    return results.unflatten(partitioning.by_types(flat, operands, primitive.bind))
 
 
 def _swap(results: Any) -> Any:
@@ -120,10 +84,9 @@ def call(op: Op, /, implementation: Implementation, donate: bool = False, **argu
     leaves = list(map(_plain, leaves))
     arrays = [x for x in leaves if _is_array(x)]
     statics = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
-    target, obstacle = find_target(next(filter(_is_placed, arrays), None))
-    if choose(op, implementation, op.obstacle_on(target.device) if target else obstacle) == "xla":
-        target = None
-    given = op, target, tree, statics, updated, arrays
+    target, _ = find_target(next(filter(_is_placed, arrays), None))
+    choose(op, implementation, None)  # Whether the kernels can run is known only once the platform is.
+    given = op, (implementation, target), tree, statics, updated, arrays
     return _swap(_run_donating(*given)) if donate else _run_keeping(*given)
 
 

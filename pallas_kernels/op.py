@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 from jax.typing import DTypeLike
 
-from pallas_kernels.axes import Axes
+from pallas_kernels.axes import Axes, RowAxes
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.launcher import Launcher
@@ -56,6 +56,8 @@ class Op[Call]:
     axes: Axes = dataclasses.field(default_factory=dict)
     architectures: tuple[str, ...] = ()
     """If the kernels run only on some, such as "sm90". Elsewhere the reference runs."""
+    row_axes: Callable[..., RowAxes | None] = lambda **_: None
+    """Of a checked call, if its rows are independent. JAX can then shard them, and `vmap` can add to them."""
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
@@ -73,6 +75,7 @@ class Op[Call]:
         updates: str = "",
         axes: Axes | None = None,
         architectures: tuple[str, ...] = (),
+        row_axes: Callable[[Call], RowAxes | None] = lambda _: None,
     ) -> "Op[Call]":
         """`check` gets None for `out` unless the caller supplied one, and must trust the type of nothing."""
 
@@ -86,8 +89,11 @@ class Op[Call]:
             assert launch
             launch(launcher, record(**given), out)
 
+        def row_axes_by_keyword(**given: object) -> RowAxes | None:
+            return row_axes(record(**given))
+
         functions = check_by_keyword, results_by_keyword, launch and launch_by_keyword
-        return cls(name, *functions, reference, updates, axes or {}, architectures)
+        return cls(name, *functions, reference, updates, axes or {}, architectures, row_axes_by_keyword)
 
     def launch_into(self, launcher: Launcher, out: object, **given: object) -> Any:
         """Returns `out`, made if it is None."""

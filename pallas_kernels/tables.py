@@ -29,7 +29,7 @@ def operand(table: Table[Buffer]) -> Table[Global]:
     return elementwise(table)
 
 
-def _by_row(table: Table[Global]) -> str:
+def by_row(table: Table[Global]) -> str:
     """The member that has an element for each row."""
     if isinstance(table, SlotList):
         return "starts"
@@ -37,12 +37,12 @@ def _by_row(table: Table[Global]) -> str:
 
 
 def map_rows(table: Table[Global], cut: Callable[[Global], Global]) -> Table[Global]:
-    name = _by_row(table)
+    name = by_row(table)
     return type(table)(**{**vars(table), name: cut(getattr(table, name))})
 
 
 def prefetch_lines(table: Table[Global], thread: Value) -> None:
-    if len((lines := getattr(table, _by_row(table))).shape) == 1:
+    if len((lines := getattr(table, by_row(table))).shape) == 1:
         lines.at(thread).prefetch(where=thread < lines.shape[0])
 
 

@@ -1,6 +1,7 @@
 """The selection rule, and `top_k`."""
 
-from typing import Any
+import math
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,36 @@ def top_k(
     return_values: bool = False,
     offsets: jax.Array | None = None,
     table: Table[jax.Array] | None = None,
+    order: Literal["index", "score"] = "index",
+) -> Any:
+    *leading, width = scores.shape
+    rows = math.prod(leading)
+    lengths, starts, offsets = jax.tree.map(lambda x: x.reshape(rows), (lengths, starts, offsets))
+    result = _top_k(scores.reshape(rows, width), k, lengths, starts, return_values, offsets, table, order == "score")
+    return jax.tree.map(lambda x: x.reshape(*leading, k), result)
+
+
+def _best_first(scores: jax.Array, eligible: jax.Array, k: int) -> jax.Array:
+    """The columns of each row's best `k` eligible scores, the lower column among equals; then -1."""
+    some = min(k, scores.shape[1])
+    if jnp.issubdtype(scores.dtype, jnp.integer):  # No value is free to stand for what is not eligible.
+        column = lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+        columns = lax.sort((~eligible, ~scores, column), num_keys=3)[2][:, :some]
+    else:
+        columns = lax.top_k(ordinals(scores, eligible), some)[1]
+    columns = jnp.where(jnp.take_along_axis(eligible, columns, 1), columns, -1)
+    return jnp.pad(columns, ((0, 0), (0, k - some)), constant_values=-1)
+
+
+def _top_k(
+    scores: jax.Array,
+    k: int,
+    lengths: jax.Array | None,
+    starts: jax.Array | None,
+    return_values: bool,
+    offsets: jax.Array | None,
+    table: Table[jax.Array] | None,
+    by_score: bool,
 ) -> Any:
     rows, width = scores.shape
     first = jnp.zeros((rows, 1), jnp.int32) if starts is None else jnp.clip(starts, 0, width).astype(jnp.int32)[:, None]
@@ -50,7 +81,9 @@ def top_k(
         eligible &= index < lengths[:, None]
     if table is not None:
         eligible &= index < tables.capacity(table)
-    columns = best(ordinals(scores, eligible), k)
+    columns = _best_first(scores, eligible, k)
+    if not by_score:
+        columns = jnp.sort(columns.astype(jnp.uint32)).astype(jnp.int32)  # -1 goes last.
     picked = columns >= 0
     picks = jnp.where(picked, columns - first, -1)
     result: Any = picks
@@ -61,5 +94,6 @@ def top_k(
     if table is not None:
         result = Selection(result, tables.slots_of(table, picks))
     if return_values:
-        return jnp.where(picked, jnp.take_along_axis(scores, columns, 1), -jnp.inf), result
+        padding = -jnp.inf if jnp.issubdtype(scores.dtype, jnp.floating) else -1
+        return jnp.where(picked, jnp.take_along_axis(scores, columns, 1), padding), result
     return result

@@ -8,6 +8,7 @@ import tempfile
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers fill the cores; BLAS threads would spin against them.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # For a mesh.
 if "PALLAS_KERNELS_CACHE_DIR" not in os.environ:  # Workers inherit it, and so share what they compile.
     os.environ["PALLAS_KERNELS_CACHE_DIR"] = (_cache := tempfile.TemporaryDirectory()).name
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
-from pallas_kernels import dispatch, tutorial
+from pallas_kernels import dispatch, drop_in, tutorial
 from pallas_kernels.bridge.direct import Recorder
 from pallas_kernels.gpu import compiler, plugin
 from pallas_kernels.gpu.devices import EXAMPLES, H100
@@ -128,6 +128,10 @@ CASES = {
     "top_k_long_rows": top_k("float32", 256, 131072, 512),
     "top_k_widest": top_k("float32", 2, 2**21, 4096),
     "top_k_odd": top_k("float16", 33, 50001, 193),
+    "top_k_sorted": (lambda x: drop_in.top_k(x, 50), shaped("bfloat16", 64, 151936)),
+    "top_k_very_wide": (lambda x: pk.top_k(x, 4096, order="score"), shaped("int32", 2**28)),
+    "top_k_routing": (lambda x: drop_in.top_k(x, 8), shaped("float32", 32768, 256)),
+    "top_k_of_short_rows": top_k("bfloat16", 99, 1000, 6),
     "blocks": blocks("bfloat16", 1, 1),
     "blocks_of_drafts": blocks("float8_e4m3fn", 20, 4, rows_per_request=10, score="lse"),
     "blocks_prefill": prefill_blocks("bfloat16", 1),
@@ -153,7 +157,7 @@ CASES = {
 EACH_KERNEL = [
     *("source", "verify", "consumer", "best_candidates", "top_k_widest", "tails", "store_few", "quantize", "queries"),
     *("blocks_of_drafts", "blocks_local_best", "blocks_merge", "kda_decode", "kda_ring", "kda_replay"),
-    *("kda_chunked", "blocks_prefill"),
+    *("kda_chunked", "blocks_prefill", "top_k_sorted", "top_k_routing"),
 ]
 IN_TILES = {
     "page_scores": (

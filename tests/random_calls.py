@@ -103,7 +103,7 @@ def top_k(d):
         options["offsets"] = d.index(d.rng.integers(-9, 2**30, rows))
     if d.one(False, False, True):
         options["table"] = d.table(np.arange(rows), arguments["lengths"], min(width, 2**20), 4096, d.one(1, 2))[0]
-    return arguments | options | {"starts": starts}
+    return arguments | options | {"starts": starts, "order": d.one("index", "score")}
 
 
 def best_candidates(d):

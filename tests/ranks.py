@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 
 import jax
@@ -15,7 +16,7 @@ from pallas_kernels import bridge, dispatch
 from pallas_kernels.indexer import scratch
 from tests.blocks.support import awkward_problem, by_sorting, dealt
 from tests.indexer.support import layers, ragged
-from tests.support import REFERENCE, SMALL_GPU, SMALL_SLAB, assert_same, tensors
+from tests.support import REFERENCE, SMALL_GPU, SMALL_SLAB, assert_same, ints, random_scores, tensors
 
 
 def blocks_under_shard_map():
@@ -91,6 +92,57 @@ def rows_under_gloo(rank, world):
     out = torch.zeros(6, 40, dtype=torch.int32)
     bridge.select_dense(*mine, k=32, out=pk.Selection(None, out), **options)
     assert_same(out, np.pad(want[0].slots, ((0, 1), (0, 8)), constant_values=-1))
+
+
+def _columns_problem(world):
+    """Rows whose best scores tie across the ranks, and lengths that end in each rank."""
+    scores = np.concatenate([random_scores(3, 4, 40 * world, np.float32), np.full((2, 40 * world), -np.inf, "f4")])
+    return scores.reshape(2, 3, -1), ints([999, 45, 0], [7, 40 * world - 1, 41])
+
+
+def columns_under_shard_map():
+    for world, k, order, dtype, implementation in (
+        (2, 8, "score", np.float32, "pallas"),
+        (4, 50, "index", np.float32, "pallas"),
+        (8, 8, "score", np.int32, "xla"),
+    ):
+        scores, lengths = _columns_problem(world)
+        scores = scores if dtype is np.float32 else -abs(scores.view(dtype) >> 1) - 2
+
+        def both(x, n, k=k, order=order, **options):
+            return [pk.top_k(x, k, given, return_values=True, order=order, **options) for given in (n, None)]
+
+        mesh, specs = jax.sharding.Mesh(jax.devices()[:world], "ranks"), (jax.P(None, None, "ranks"), jax.P())
+        split = functools.partial(both, axis_name="ranks", implementation=implementation)
+        split = jax.jit(jax.shard_map(split, mesh=mesh, in_specs=specs, out_specs=jax.P()))
+        whole = functools.partial(both, implementation="xla")
+        assert_same(split(scores, lengths), whole(scores, lengths))
+        sent = re.findall(r"all_gather.*: \(tensor<([\dx]+)x[fi]32>", split.lower(scores, lengths).as_text())
+        assert set(sent) == {f"1x6x{min(k, 40)}"}
+        if world == 2:
+            gradients = [
+                jax.grad(lambda x, f=f, n=lengths: f(x, n)[0][0].clip(-9, 9).sum())(scores) for f in (split, whole)
+            ]
+            assert_same(*gradients)
+
+
+def columns_under_gloo(rank, world):
+    scores, lengths = _columns_problem(world)
+    whole, n = tensors((scores, lengths), "cpu")
+    mine, options = whole.chunk(world, -1)[rank].requires_grad_(), dict(return_values=True, order="score")
+    values, indices = bridge.top_k(mine, 8, n, group=distributed.group.WORLD, **options)
+    assert_same((values.detach(), indices), REFERENCE.top_k(scores, 8, lengths, **options))
+    picked = (indices[..., None] == torch.arange(40 * rank, 40 * rank + 40)).any(-2)
+    assert torch.equal(torch.autograd.grad(values.sum(), mine)[0], picked.float())
+    out = torch.zeros(2, 3, 8, dtype=torch.int32)
+    bridge.top_k(mine.detach(), 8, group=distributed.group.WORLD, out=out)
+    assert_same(out, REFERENCE.top_k(scores, 8))
+
+
+def columns_under_nccl():
+    scores = random_scores(0, 4, 50000, np.float32)
+    got = bridge.top_k(tensors(scores), 50, order="score", group=distributed.group.WORLD)
+    assert_same(got, REFERENCE.top_k(scores, 50, order="score"))
 
 
 def run(way, folder, rank, world, *families):

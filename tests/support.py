@@ -90,13 +90,14 @@ def padded(rows, k):
     return np.array([[*row, *[-1] * (k - len(row))] for row in rows], np.int32).reshape(len(rows), k)
 
 
-def stable_top_k(scores, k, lengths=None, starts=None):
-    """The first k of a stable descending sort, in ascending order."""
+def stable_top_k(scores, k, lengths=None, starts=None, order="index"):
+    """The first k of a stable descending sort."""
     rows = []
     for i, row in enumerate(scores):
         row = row[0 if starts is None else max(starts[i], 0) :][: None if lengths is None else max(lengths[i], 0)]
         row = np.where(np.isnan(row), -np.inf, row.astype(np.float64))
-        rows.append(np.sort(np.argsort(-row, kind="stable")[:k]))
+        best = np.argsort(-row, kind="stable")[:k]
+        rows.append(np.sort(best) if order == "index" else best)
     return padded(rows, k)
 
 

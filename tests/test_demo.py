@@ -21,7 +21,8 @@ def test_the_demo_finds_its_matches_and_names_its_implementation():
 def test_the_report_names_every_ops_implementation():
     output = run_python("-m", "pallas_kernels")
     chosen = dict(re.findall(r"^(\w+) +(pallas|xla) +\S", output, re.MULTILINE))
-    assert chosen == {name: "pallas" if ON_GPU and name != "dequantize_fp4" else "xla" for name in reference.__all__}
+    names = *reference.__all__, "drop_in"
+    assert chosen == {name: "pallas" if ON_GPU and name != "dequantize_fp4" else "xla" for name in names}
     assert f"jax {jax.__version__}" in output and jax.devices()[0].device_kind in output
 
 

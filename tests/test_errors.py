@@ -55,9 +55,10 @@ def test_a_bad_layer_argument_is_named(ops, changes, message):
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("top_k", dict(scores=SCORES[0], k=1), r"scores must be .* \[rows, width\]"),
-        ("top_k", dict(scores=zeros(2, 10), k=1), "scores must be float32 or bfloat16 or float16"),
-        ("top_k", dict(scores=zeros(1, 2**21 + 1, dtype=BF16), k=1), "scores must cover from 1 to 2097152"),
+        ("top_k", dict(scores=np.array(1, np.float32), k=1), r"scores must be .* \[width\]"),
+        ("top_k", dict(scores=zeros(2, 10, dtype=np.uint8), k=1), "scores must be float32 or bfloat16 or float16"),
+        ("top_k", dict(scores=zeros(1, 0, dtype=BF16), k=1), "scores must cover from 1 to"),
+        ("top_k", dict(scores=SCORES, k=1, order="value"), "order must be 'index' or 'score'"),
         ("top_k", dict(scores=SCORES, k=2.0), "k must be a Python int"),
         ("top_k", dict(scores=SCORES, k=1, starts=ints(1)), r"starts must be int32 or int64 \[2\]"),
         ("best_candidates", dict(scores=SCORES, lengths=X.lengths, num_candidates=0), "num_candidates must be from 1"),

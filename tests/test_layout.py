@@ -14,9 +14,10 @@ from tests.support import ROOT
 LEVELS = [
     "source",
     "gpu",
-    "axes checks dispatch groups indices op progress ranks records reference scalars schedule tables",
+    "axes batching checks dispatch flat_call groups indices op partitioning primitive progress ranks records "
+    "reference scalars schedule tables targets",
     "topk",
-    "scoring delta",
+    "scoring delta drop_in",
     "fp4 kda blocks tutorial",
     "indexer",
     "__init__ api plugins",

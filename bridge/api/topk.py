@@ -4,17 +4,20 @@ from typing import Literal, Unpack, overload
 
 from torch import Tensor
 
-from pallas_kernels.bridge import dispatch
+from pallas_kernels.bridge import dispatch, ranks
 from pallas_kernels.bridge.functions import mirrors
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import Selection, Table
-from pallas_kernels.topk import api, op
-from pallas_kernels.topk.op import Result
+from pallas_kernels.topk import api, op, split
+from pallas_kernels.topk.op import Order, Result
 
 
-class Options(api.Options[Tensor], total=False):
+class Options(api.SharedOptions[Tensor], total=False):
     out: Result[Tensor | None] | None
     copy: bool
+    group: ranks.Group | None
+    rank: int | None
+    world: int | None
 
 
 # fmt: off
@@ -44,7 +47,7 @@ def top_k(
     return_values: bool = False, table: Table[Tensor] | None = None, **options: Unpack[Options],
 ) -> Result[Tensor]: ...
 # fmt: on
-@mirrors(api.top_k, op.TOP_K, results=3)
+@mirrors(api.top_k, op.TOP_K, results=3, later=("order",))
 def top_k(
     scores: Tensor,
     k: int,
@@ -54,10 +57,17 @@ def top_k(
     return_values: bool = False,
     offsets: Tensor | None = None,
     table: Table[Tensor] | None = None,
+    order: Order = "index",
     implementation: Implementation = None,
     out: Result[Tensor | None] | None = None,
     copy: bool = False,
+    group: ranks.Group | None = None,
+    rank: int | None = None,
+    world: int | None = None,
 ) -> Result[Tensor]:
     """The indices of the best `k` scores of each row."""
-    call = op.TopK(scores, k, lengths, starts, return_values, offsets, table)
-    return dispatch.run(op.TOP_K, call, out, implementation, copy)
+    call = op.TopK(scores, k, lengths, starts, return_values, offsets, table, order)
+    if (sharing := ranks.of(group, rank, world)) is None:
+        return dispatch.run(op.TOP_K, call, out, implementation, copy)
+    frontend = dispatch.Frontend(implementation, copy)
+    return split.top_k(frontend, lambda part: frontend.run(op.TOP_K, part), call, sharing, out)

@@ -2,7 +2,8 @@
 
 import math
 
-from pallas_kernels import checks, reference, scalars
+from pallas_kernels import checks, reference, scalars, tables
+from pallas_kernels.axes import RowAxes
 from pallas_kernels.blocks import choice, merge
 from pallas_kernels.blocks.scoring import AXES, BlockScoring, Scorer, check_heads, check_world
 from pallas_kernels.blocks.shard import MAX_BLOCKS
@@ -26,6 +27,12 @@ def check_merged(name: str, world: int, k: int) -> None:
         raise ValueError(
             f"{name} must make from 1 to {merge.MAX_CANDIDATES} candidates over {world} ranks, got {world * k}"
         )
+
+
+def _row_axes(call: BlockScoring[Buffer]) -> RowAxes | None:
+    """`row_starts` ties the rows together."""
+    arguments = {"q": call.q.ndim - 3, "lengths": 0, f"table.{tables.by_row(call.table)}": 0}
+    return None if call.row_starts else RowAxes(arguments, results=call.q.ndim - 2, together=call.rows_per_request)
 
 
 # ---- select_blocks
@@ -60,8 +67,9 @@ def _launch_select(launcher: Launcher, call: SelectBlocks[Buffer], out: Buffer) 
 
 
 SELECT_BLOCKS: Op[SelectBlocks] = Op.of(
-    "select_blocks", SelectBlocks, _check_select, _ids, _launch_select, reference.select_blocks, axes=AXES
-)
+    "select_blocks", SelectBlocks, _check_select, _ids, _launch_select, reference.select_blocks,
+    axes=AXES, row_axes=_row_axes,
+)  # fmt: skip
 
 # ---- block_scores
 
@@ -93,8 +101,9 @@ def _launch_scores(launcher: Launcher, call: BlockScores[Buffer], out: Buffer) -
 
 
 BLOCK_SCORES: Op[BlockScores] = Op.of(
-    "block_scores", BlockScores, _check_scores, _scores, _launch_scores, reference.block_scores, axes=AXES
-)
+    "block_scores", BlockScores, _check_scores, _scores, _launch_scores, reference.block_scores,
+    axes=AXES, row_axes=_row_axes,
+)  # fmt: skip
 
 # ---- local_best_blocks
 
@@ -150,7 +159,7 @@ def _launch_local(launcher: Launcher, call: LocalBestBlocks[Buffer], out: Buffer
 
 LOCAL_BEST_BLOCKS: Op[LocalBestBlocks] = Op.of(
     "local_best_blocks", LocalBestBlocks, _check_local, _candidates, _launch_local, reference.local_best_blocks,
-    axes={"rank": 0},
+    axes={"rank": 0}, row_axes=lambda call: RowAxes({"scores": call.scores.ndim - 2}, results=call.scores.ndim - 2),
 )  # fmt: skip
 
 # ---- merge_best_blocks
@@ -183,5 +192,6 @@ def _launch_merge(launcher: Launcher, call: MergeBestBlocks[Buffer], out: Buffer
 
 
 MERGE_BEST_BLOCKS: Op[MergeBestBlocks] = Op.of(
-    "merge_best_blocks", MergeBestBlocks, _check_merge, _merged, _launch_merge, reference.merge_best_blocks
-)
+    "merge_best_blocks", MergeBestBlocks, _check_merge, _merged, _launch_merge, reference.merge_best_blocks,
+    row_axes=lambda _: RowAxes({"candidates": 2}, results=1),
+)  # fmt: skip

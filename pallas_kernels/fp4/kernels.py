@@ -4,6 +4,7 @@ A CTA has a consecutive part of the vectors, and 8 or 32 lanes share each (`scor
 A few vectors are bound by the latency of dependent reads, and many by memory.
 """
 
+from pallas_kernels.axes import vector_at
 from pallas_kernels.fp4.format import PAYLOAD_BYTES
 from pallas_kernels.fp4.quantiser import Quantiser, onto_grid
 from pallas_kernels.gpu import floats, lanes, packed
@@ -13,7 +14,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.records import Rope
 from pallas_kernels.scoring.batch import Batch, Part
 from pallas_kernels.scoring.format import SCALE_BYTES
-from pallas_kernels.scoring.vectors import HALF, vector_at
+from pallas_kernels.scoring.vectors import HALF
 
 _BF16_BYTES = 2
 

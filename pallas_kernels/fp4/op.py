@@ -3,6 +3,7 @@
 import math
 
 from pallas_kernels import checks, reference, tables
+from pallas_kernels.axes import RowAxes, leading
 from pallas_kernels.fp4 import kernels
 from pallas_kernels.fp4.format import FP4, PAYLOAD_BYTES
 from pallas_kernels.fp4.quantiser import Quantiser, Ties
@@ -55,8 +56,9 @@ def _launch_quantize(launcher: Launcher, call: Quantize[Buffer], out: _Pair) -> 
 
 
 QUANTIZE_FP4: Op[Quantize] = Op.of(
-    "quantize_fp4", Quantize, _check_quantize, _codes, _launch_quantize, reference.quantize_fp4
-)
+    "quantize_fp4", Quantize, _check_quantize, _codes, _launch_quantize, reference.quantize_fp4,
+    row_axes=lambda call: RowAxes(leading("x"), count=call.x.ndim - 1),
+)  # fmt: skip
 
 # ---- dequantize_fp4
 
@@ -77,8 +79,9 @@ def _values(empty: Empty, call: Dequantize[Buffer]) -> Buffer:
 
 
 DEQUANTIZE_FP4: Op[Dequantize] = Op.of(
-    "dequantize_fp4", Dequantize, _check_dequantize, _values, None, reference.dequantize_fp4
-)
+    "dequantize_fp4", Dequantize, _check_dequantize, _values, None, reference.dequantize_fp4,
+    row_axes=lambda call: RowAxes(leading("payload", "scales"), count=call.payload.ndim - 1),
+)  # fmt: skip
 
 # ---- store_fp4_keys
 
@@ -146,7 +149,7 @@ def _launch_queries(launcher: Launcher, call: PrepareQueries[Buffer], out: _Pair
 
 PREPARE_FP4_QUERIES: Op[PrepareQueries] = Op.of(
     "prepare_fp4_queries", PrepareQueries, _check_queries, _queries, _launch_queries, reference.prepare_fp4_queries,
-    axes={"weights": 2, "rope.positions": 1},
+    axes={"weights": 2, "rope.positions": 1}, row_axes=lambda _: RowAxes(leading("q", "weights", "rope.positions")),
 )  # fmt: skip
 
 # ---- fp4_scores
@@ -180,5 +183,6 @@ def _launch_scores(launcher: Launcher, call: Fp4Scores[Buffer], out: Buffer) -> 
 
 
 FP4_SCORES: Op[Fp4Scores] = Op.of(
-    "fp4_scores", Fp4Scores, _check_scores, _scores, _launch_scores, reference.fp4_scores, axes=scoring.AXES
-)
+    "fp4_scores", Fp4Scores, _check_scores, _scores, _launch_scores, reference.fp4_scores,
+    axes=scoring.AXES, row_axes=scoring.row_axes,
+)  # fmt: skip

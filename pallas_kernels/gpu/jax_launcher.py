@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.gpu import unstable
 from pallas_kernels.gpu.buffer import Buffer, Size
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.interpreter import interpret
@@ -58,14 +57,11 @@ class JaxLauncher(Launcher):
             run = functools.partial(_interpret, kernel, grid, fresh)
             results = jax.pure_callback(run, types, *arrays, *updated, vmap_method="sequential")
         else:
-            refs = [jax.new_ref(unstable.forget_varying(x)) for x in updated]
+            refs = list(map(jax.new_ref, updated))
             results = kernel.call(fresh)(*arrays, *refs)
             results = [*map(jax.freeze, refs), *results]
-        # Under `shard_map` a kernel's results would otherwise pass as equal on every device.
-        varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays + updated))
         for buffer, shape, x in zip(outputs, shapes, results, strict=True):
-            missing = tuple(varying - jax.typeof(x).manual_axis_type.varying)
-            buffer.handle = (lax.pcast(x, missing, to="varying") if missing else x).reshape(shape)
+            buffer.handle = x.reshape(shape)
 
     def for_each(self, stop: int, step: int, changed: Sequence[Buffer], body: Callable[[Size | Buffer], None]) -> None:
         """The first turn creates the buffers. The others are one loop, so that compile time does not follow them."""
@@ -85,4 +81,4 @@ class JaxLauncher(Launcher):
 
     def result(self, buffer: Buffer) -> jax.Array:
         """The buffer's array. An empty one needed no kernel."""
-        return buffer.handle if all(buffer.shape) else jnp.zeros(buffer.shape, buffer.dtype)
+        return buffer.handle.reshape(buffer.shape) if all(buffer.shape) else jnp.zeros(buffer.shape, buffer.dtype)

@@ -67,18 +67,22 @@ def round_to_pair(first: Value, second: Value, *, relu: bool = False) -> Value:
     return int_op(f"cvt.rn{'.relu' * relu}.bf16x2.f32 $out, $second, $first;", first=first, second=second, twin=twin)
 
 
-def greater_float(a: Value, b: Value, dtype: np.dtype) -> Value:
-    """The maximum of two float32 words, or of each half of two pairs. A number beats NaN."""
+def greater_float(a: Value, b: Value, dtype: np.dtype, *, nan_wins: bool = False) -> Value:
+    """The maximum of two float32 words, or of each half of two pairs. +0 beats -0, and a number beats NaN.
+
+    If `nan_wins`, any NaN gives the one whose bits are the largest integer.
+    """
     kind = {"float32": "f32", "bfloat16": "bf16x2", "float16": "f16x2"}[dtype.name]
 
     def twin(_: Machine, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         floats = [np.ascontiguousarray(x).view(dtype) for x in (a, b)]
         bits = [x.view(f"i{dtype.itemsize}") for x in floats]
-        order = [np.where(x < 0, ~(x & np.iinfo(x.dtype).max), x) for x in bits]  # Floats would flush subnormals.
-        b_wins = np.isnan(floats[0]) | ~np.isnan(floats[1]) & (order[1] > order[0])
-        return np.where(b_wins, bits[1], bits[0]).view(np.int32)
+        most, (a_is_nan, b_is_nan) = np.iinfo(bits[0].dtype).max, map(np.isnan, floats)
+        order = [np.where(x < 0, ~(x & most), x) for x in bits]  # Floats would flush subnormals.
+        greater = np.where(a_is_nan | ~b_is_nan & (order[1] > order[0]), bits[1], bits[0])
+        return np.where((a_is_nan | b_is_nan) & nan_wins, most, greater).view(np.int32)
 
-    return int_op(f"max.{kind} $out, $a, $b;", a=a, b=b, twin=twin)
+    return int_op(f"max{'.NaN' * nan_wins}.{kind} $out, $a, $b;", a=a, b=b, twin=twin)
 
 
 def replace_nan(word: Value, dtype: np.dtype) -> Value:

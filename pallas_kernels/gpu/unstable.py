@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import importlib
 import io
@@ -18,7 +19,6 @@ from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.mosaic.gpu import fragmented_array
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, func, llvm
@@ -36,14 +36,33 @@ def ref_type(writes: bool) -> plgpu.RefType:
     return plgpu.RefType(**options)
 
 
-_unvary = Primitive("pallas_kernels_unvary")
-_unvary.def_abstract_eval(lambda x: x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset())))
-mlir.register_lowering(_unvary, lambda _, x: [x])
+def without_varying(context: Any) -> Any:
+    """Of a lowering rule. Under `shard_map` a kernel refuses a ref whose type says that it differs between devices."""
+    plain = [x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset())) for x in context.avals_in]
+    return context.replace(avals_in=plain)
 
 
-def forget_varying(x: jax.Array) -> jax.Array:
-    """Under `shard_map` a kernel refuses a ref whose type says that it differs between devices."""
-    return _unvary.bind(x) if jax.typeof(x).manual_axis_type.varying else x
+def is_for_export(context: Any) -> bool:
+    return bool(context.module_context.lowering_parameters.for_export)
+
+
+def lowering_devices(context: Any) -> list[Any]:
+    """This process's devices of the platform that is being lowered for; none if that is not at hand."""
+    backend = context.module_context.backend
+    return backend.local_devices() if backend else []
+
+
+def for_partitioner(context: Any) -> Any:
+    """A context in which `custom_partitioning` can be lowered. None if it has nothing to do, or cannot be kept."""
+    module, axes = context.module_context, context.module_context.axis_context
+    if is_for_export(context) or not module.backend or not jax.config.jax_use_shardy_partitioner:
+        return None
+    if getattr(axes, "abstract_mesh", None) is None or axes.num_devices == 1:
+        return None
+    # It asks for devices only to name the mesh's axes. Declaring that need would forbid lowering without any.
+    devices = tuple(module.backend.devices()[: axes.num_devices])
+    axes = dataclasses.replace(axes, device_assignment=devices)
+    return context.replace(module_context=module.replace(axis_context=axes))
 
 
 class _JaxWithTarget:

@@ -22,9 +22,9 @@ from pallas_kernels.scoring.context import BLOCK, Context
 from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.topk import maxima, select
 from pallas_kernels.topk.config import Config
-from pallas_kernels.topk.kernels import Rows
 from pallas_kernels.topk.ordinals import Row
 from pallas_kernels.topk.output import Destination
+from pallas_kernels.topk.rows import Rows
 from pallas_kernels.topk.team import Loader
 
 

@@ -19,7 +19,7 @@ from pallas_kernels.scoring.format import KeyFormat
 from pallas_kernels.scoring.op import Scorer, Scoring
 from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.topk import maxima, select
-from pallas_kernels.topk.op import output_rows
+from pallas_kernels.topk.launch import output_rows
 
 
 @arguments

@@ -1,6 +1,7 @@
 """The indexer layers and `best_candidates`: their checks and results."""
 
 from pallas_kernels import checks, reference
+from pallas_kernels.axes import RowAxes, leading
 from pallas_kernels.fp4.format import FP4
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.launcher import Launcher, bind
@@ -12,8 +13,9 @@ from pallas_kernels.reference.indexer import for_rank
 from pallas_kernels.scoring import op as scoring
 from pallas_kernels.scoring.context import BLOCK
 from pallas_kernels.topk import coarse, config, select
-from pallas_kernels.topk.kernels import Rows
-from pallas_kernels.topk.op import check_scores, check_selection, launch_maxima, new_selection
+from pallas_kernels.topk.launch import launch_maxima
+from pallas_kernels.topk.op import check_selection, new_selection
+from pallas_kernels.topk.rows import Rows
 
 type _Selection = Selection[Buffer | None]
 type _Publication = tuple[_Selection, Buffer]
@@ -39,12 +41,17 @@ def _launch_layer(launcher: Launcher, call: Layer[Buffer], out: _Selection) -> N
     layer.launch(launcher, call, FP4, out)
 
 
+def _row_axes(call: Layer[Buffer]) -> RowAxes | None:
+    return scoring.row_axes(call) if call.world == 1 else None
+
+
 SELECT_DENSE: Op[Layer] = Op.of(
-    "select_dense", Layer, _check_layer, _selection, _launch_layer, for_rank(reference.select_dense), axes=scoring.AXES
-)
+    "select_dense", Layer, _check_layer, _selection, _launch_layer, for_rank(reference.select_dense),
+    axes=scoring.AXES, row_axes=_row_axes,
+)  # fmt: skip
 SELECT_FROM_CANDIDATES: Op[ConsumerLayer] = Op.of(
     "select_from_candidates", ConsumerLayer, _check_layer, _selection, _launch_layer,
-    for_rank(reference.select_from_candidates), axes=scoring.AXES,
+    for_rank(reference.select_from_candidates), axes=scoring.AXES, row_axes=_row_axes,
 )  # fmt: skip
 
 # ---- select_and_publish
@@ -69,7 +76,7 @@ def _launch_source(launcher: Launcher, call: SourceLayer[Buffer], out: _Publicat
 
 SELECT_AND_PUBLISH: Op[SourceLayer] = Op.of(
     "select_and_publish", SourceLayer, _check_source, _publication, _launch_source,
-    for_rank(reference.select_and_publish), axes=scoring.AXES,
+    for_rank(reference.select_and_publish), axes=scoring.AXES, row_axes=_row_axes,
 )  # fmt: skip
 
 # ---- best_candidates
@@ -83,7 +90,8 @@ class BestCandidates[A]:
 
 
 def _check_best(call: BestCandidates[Buffer], out: Buffer | None) -> None:
-    rows = check_scores(call.scores)
+    rows, width = checks.array("scores", call.scores, checks.WIDEST_FIRST, "rows", "width").shape
+    checks.width("scores", width)
     checks.array("lengths", call.lengths, checks.INDEX, rows)
     checks.integer("num_candidates", call.num_candidates, 1, checks.MAX_K)
     checks.output("out", out, "int32", rows, call.num_candidates)
@@ -106,5 +114,5 @@ def _launch_best(launcher: Launcher, call: BestCandidates[Buffer], out: Buffer) 
 
 BEST_CANDIDATES: Op[BestCandidates] = Op.of(
     "best_candidates", BestCandidates, _check_best, _candidates, _launch_best, reference.best_candidates,
-    axes={"lengths": 1},
+    axes={"lengths": 1}, row_axes=lambda _: RowAxes(leading("scores", "lengths")),
 )  # fmt: skip

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from pallas_kernels.axes import vector_at
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.buffer import Size
 from pallas_kernels.gpu.kernel import Cta
@@ -9,7 +10,7 @@ from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
 from pallas_kernels.records import Rope
-from pallas_kernels.scoring.vectors import HALF, Share, vector_at
+from pallas_kernels.scoring.vectors import HALF, Share
 
 THREADS = 256
 MOST_CTAS, MOST_EACH = 512, 1024

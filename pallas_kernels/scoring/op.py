@@ -60,6 +60,12 @@ def check(call: Scoring[Buffer], key_format: KeyFormat) -> int:
     return rows
 
 
+def row_axes(call: Scoring[Buffer]) -> axes.RowAxes | None:
+    """`row_starts` ties the rows together."""
+    names = "q", "q_scales", "weights", "lengths", "positions", "candidates", f"table.{tables.by_row(call.table)}"
+    return None if call.row_starts else axes.RowAxes(axes.leading(*names), together=call.rows_per_request)
+
+
 def check_candidates(candidates: object, rows: int) -> None:
     listed = checks.array("candidates", candidates, checks.INDEX, rows, "blocks").shape[1]
     checks.width("candidates", BLOCK * listed)

@@ -67,13 +67,3 @@ class Share:
         a, b, cos, sin = second[::2], second[1::2], angles[::2], angles[1::2]
         turned = floats.fma(a, cos, (b * sin) * -1.0), floats.fma(a, sin, b * cos)
         return [first, Floats.unpack(list(map(packed.round_to_pair, *(part.words for part in turned))))]
-
-
-def vector_at(array: Global, index: Value, axes: int = 1) -> Global:
-    """Indexes all but the last `axes` axes as one."""
-    leading = len(array.shape) - axes
-    base = array.base
-    for axis in reversed(range(leading)):
-        rest = lanes.divide(index, array.shape[axis]) if axis else 0
-        base, index = base.advance(index - rest * array.shape[axis], array.strides[axis]), rest
-    return Global(base, array.dtype, array.shape[leading:], array.strides[leading:], array.aligned)

@@ -29,7 +29,7 @@ def shape(launcher: Launcher, rows: int, longest: int, *, coarse: bool) -> Shape
     if not (coarse and launcher.passes_sizes):
         return Shape(rows, longest)
     rows = next((x for x in COARSE_ROWS if x >= rows), COARSE_ROWS[-1])
-    return Shape(rows, next(x for x in COARSE_WIDTHS if x >= longest))
+    return Shape(rows, next((x for x in COARSE_WIDTHS if x >= longest), longest))
 
 
 def most_k(launcher: Launcher, k: int) -> int:

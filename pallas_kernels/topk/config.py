@@ -21,6 +21,8 @@ _BUSY, _CROWDED = 1 / 4, 16
 _LARGEST_TEAM = 16384
 """In resident scores."""
 _SHORTEST_SEGMENT, _LONGEST_SEGMENT = 8, 64
+_VERY_WIDE, _LONGEST_VERY_WIDE_SEGMENT = 2**22, 512
+"""Longer rows have longer segments, since a search cannot count to 2^22."""
 _MOST_FUSED_PART, _MOST_FUSED_ROW = 2**18, 2**20
 """One CTA cannot stream more fast enough. A kernel of its own then spreads the reduction over the whole GPU."""
 
@@ -151,7 +153,8 @@ def choose(
     if longest <= whole.resident * (whole.cluster if given_segment or whole.cluster > 1 else 2):
         return whole
     # This makes the two searches about equal: among the maxima, and within the best k segments.
-    segment = given_segment or min(max(bucket(int((longest / k) ** 0.5)), _SHORTEST_SEGMENT), _LONGEST_SEGMENT)
+    most = _LONGEST_VERY_WIDE_SEGMENT if longest > _VERY_WIDE else _LONGEST_SEGMENT
+    segment = given_segment or min(max(bucket(int((longest / k) ** 0.5)), _SHORTEST_SEGMENT), most)
     if longest <= 2 * segment * k:
         return whole
     searched = max(longest // segment, bucket(segment * k))

@@ -138,6 +138,8 @@ class Goal(NamedTuple):
     """So many more may win, if that saves a pass."""
     is_guess: Value = False
     """Some ordinals may exceed `top`."""
+    is_wide: bool = False
+    """Ordinals may be any int32, which leaves no margin for rounding a range."""
 
 
 def _binade(dtype_name: str) -> int:
@@ -157,6 +159,8 @@ def find(team: Team, part: Part, memory: Shared, dtype_name: str, goal: Goal) ->
     # With the range starting at a round number, round ordinals such as 0 and -inf are on their bins' edges in any pass.
     bits = _bin_bits(lanes.least_unsigned(top - goal.floor, first_range)) + _ROUNDING_BITS
     high = -(-top & -1 << lanes.least(bits, _WIDEST_BIN_BITS))
+    if goal.is_wide:
+        high = lanes.greatest(high, top)
     everything = Cut(lanes.i32(goal.floor), high, lanes.i32(goal.k), zero, zero, zero, zero)
     first = _Search(everything, widest=lanes.i32(first_range), parity=zero, done=goal.all_win)
     narrow = functools.partial(_narrow, team, part, memory, goal, dtype_name == "int16")
@@ -175,6 +179,8 @@ def _narrow(team: Team, part: Part, memory: Shared, goal: Goal, are_short: bool,
     shift = _bin_bits(covered)
     histogram = memory + search.parity * _HISTOGRAM
     bins = lanes.shift_right(covered, shift) + 1  # The last may reach below `low`, but never as far as ABSENT.
+    if goal.is_wide:  # One that would is left for the next pass.
+        bins = lanes.least_unsigned(bins, lanes.shift_right(cut.high - ABSENT, shift))
 
     # After a guess, the first bin of the first pass is open: it has all that lies above it too.
     is_open = goal.is_guess is not False and goal.is_guess & (search.widest != _ANY_RANGE)
@@ -203,7 +209,8 @@ def _narrow(team: Team, part: Part, memory: Shared, goal: Goal, are_short: bool,
     is_smooth: Value = shift <= _SHORT_BITS if are_short else verdict.is_rough == 0
     if is_open is not False:
         is_too_low = is_open & (high == cut.high)
-        high, is_smooth = lanes.pick(is_too_low, HIGHEST, high), is_smooth & ~is_too_low
+        high = lanes.pick(is_too_low, lanes.INT_MAX if goal.is_wide else HIGHEST, high)
+        is_smooth &= ~is_too_low
     done = lanes.pick(found, is_smooth | (verdict.ties == need), high < low)
     above, above_before = cut.above + verdict.above, cut.above_before + verdict.above_before
     cut = Cut(low, high, need, verdict.ties, above, above_before, verdict.ties_before)

@@ -3,6 +3,7 @@
 A lane reduces an octet, and the lanes of a segment then meet by shuffles.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -40,12 +41,14 @@ def ctas(device: Device) -> int:
 def _for_each_segment(scores: Row, segment: int, start: Value, stop: Value, step: Value, visit: _Visit) -> None:
     """Over a warp's runs of octets."""
     together, lane = segment // 8, lanes.thread_index() & 31
+    each = -(-together // 32)  # Of a segment's octets, for a lane.
 
     @lanes.for_each(start, stop, step)
     def _(first: Value) -> None:
         octets = [first + lane + 32 * i for i in range(_OCTETS)]
-        for octet, best in zip(octets, scores.best(octets), strict=True):
-            for bit in range(together.bit_length() - 1):
+        for octet, bests in zip(octets[::each], itertools.batched(scores.best(octets), each), strict=True):
+            best = lanes.largest(bests)
+            for bit in range((together // each).bit_length() - 1):
                 best = lanes.greatest(best, lanes.shuffle_xor(best, 1 << bit))
             visit(lanes.divide(octet, together), best, (lane & (together - 1) == 0) & (octet < stop))
 

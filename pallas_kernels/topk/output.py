@@ -30,7 +30,24 @@ class Destination:
     """Unless negative, it follows the picks."""
 
     def _store(self, output: Global, column: Value, word: Value, where: Value) -> None:
-        output.at(self.row, column).store(output.dtype.itemsize, [word], where=where & (self.row < output.shape[0]))
+        size = output.dtype.itemsize
+        words = [word, word >> 31] if size == 8 else [word]
+        output.at(self.row, column).store(size, words, where=where & (self.row < output.shape[0]))
+
+    def write_picks(self, columns: Sequence[Value], picks: list[Value], exist: list[Value]) -> None:
+        for output, words in zip(self.outputs, self.words(picks, exist), strict=True):
+            if output is not None and words is not None:
+                for column, word, exists in zip(columns, words, exist, strict=True):
+                    self._store(output, column, word, exists)
+
+    def pad(self, total: Value, thread: Value, threads: int, where: Value = True) -> None:
+        """With -1 or -inf, after the `total` picks."""
+        for output in filter(None, self.outputs):
+            padding = packed.NEGATIVE_INFINITY.get(output.dtype.name, -1)
+
+            @lanes.for_each(total + thread, lanes.pick(where, output.shape[1], 0), threads)
+            def _(column: Value, output: Global = output, padding: int = padding) -> None:
+                self._store(output, column, lanes.pick((column == total) & (self.last >= 0), self.last, padding), True)
 
     def write(self, team: Team, winners: Winners, position: Callable[[Value], Value]) -> None:
         """`position(i)` is that of the CTA's i-th winner."""
@@ -45,8 +62,7 @@ class Destination:
             write(usual)
         else:  # Room for more would slow the usual `k` down.
             lax.cond(winners.here > usual * config.threads, lambda: write(most), lambda: write(usual))
-        for output in filter(None, self.outputs):
-            self._pad(team, output, winners.total)
+        self.pad(winners.total, team.cta.thread, config.threads, where=team.cta.member == 0)
 
     def _write_winners(self, team: Team, winners: Winners, position: Callable[[Value], Value], at_once: int) -> None:
         threads = team.config.threads
@@ -55,16 +71,5 @@ class Destination:
         def _(start: Value) -> None:
             indices = [start + i * threads for i in range(at_once)]
             exist: list[Value] = [index < winners.here for index in indices]
-            results = self.words([position(lanes.least(index, winners.here - 1)) for index in indices], exist)
-            for output, words in zip(self.outputs, results, strict=True):
-                if output is not None and words is not None:
-                    for index, word, exists in zip(indices, words, exist, strict=True):
-                        self._store(output, winners.before + index, word, exists)
-
-    def _pad(self, team: Team, output: Global, total: Value) -> None:
-        """With -1 or -inf, by the team's first CTA."""
-        padding, cta = packed.NEGATIVE_INFINITY.get(output.dtype.name, -1), team.cta
-
-        @lanes.for_each(total + cta.thread, lanes.pick(cta.member == 0, output.shape[1], 0), team.config.threads)
-        def _(column: Value) -> None:
-            self._store(output, column, lanes.pick((column == total) & (self.last >= 0), self.last, padding), True)
+            picks = [position(lanes.least(index, winners.here - 1)) for index in indices]
+            self.write_picks([winners.before + index for index in indices], picks, exist)

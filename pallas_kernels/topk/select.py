@@ -38,7 +38,7 @@ from pallas_kernels.topk import collect, cut
 from pallas_kernels.topk.collect import Winners
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.maxima import reduce_locally
-from pallas_kernels.topk.ordinals import HIGHEST, LOWEST, Octet, Row
+from pallas_kernels.topk.ordinals import Octet, Row
 from pallas_kernels.topk.output import Destination
 from pallas_kernels.topk.team import Loader, Part, Team
 
@@ -93,8 +93,9 @@ class _Selection:
     def run(self, destination: Destination) -> None:
         config, team = self.config, self.team
         self.first, count = team.part(lanes.divide_up(self.length, 8))
-        floor: Value = LOWEST
-        top: Value = HIGHEST
+        floor: Value
+        top: Value
+        floor, top = self.scores.bounds
         most = self._most_octets(config.longest)
 
         # For a long row, narrow it to its best segments.
@@ -141,10 +142,13 @@ class _Selection:
         top = lax.cond(needs_no_survey, lambda: lanes.i32(top), lambda: self._survey(_AMONG_SCORES, part))
         if scores.ceiling is not None:
             part.cap(top)
-        goal = cut.Goal(self.k, floor, top, all_win if self.config.most_k else True, is_guess=self.guesses)
+        goal = self._goal(floor, top)._replace(all_win=all_win if self.config.most_k else True, is_guess=self.guesses)
         found = cut.find(team, part, self._memory(_AMONG_SCORES), scores.dtype.name, goal)
         team.either(lanes.leave_cluster, lambda: None)
         return collect.collect(team, part, self._memory(_AMONG_SCORES) + cut.WORDS, found, self.cta.shared.winners)
+
+    def _goal(self, floor: Value, top: Value) -> cut.Goal:
+        return cut.Goal(self.k, floor, top, is_wide=self.scores.ranking is not None)
 
     def _most_octets(self, longest: int) -> int:
         """In a CTA's part of a row, whether it works alone or not."""
@@ -161,7 +165,7 @@ class _Selection:
         config, team, shared, memory = self.config, self.team, self.cta.shared, self._memory(_AMONG_MAXIMA)
 
         def search(part: Part) -> tuple[Value, Value, Winners]:
-            goal = cut.Goal(self.k, LOWEST, self._survey(_AMONG_MAXIMA, part), spare=config.spare)
+            goal = self._goal(self.scores.bounds[0], self._survey(_AMONG_MAXIMA, part))._replace(spare=config.spare)
             found = cut.find(part.team, part, memory, self.scores.dtype.name, goal)
             return found.low, goal.top, collect.collect(part.team, part, memory + cut.WORDS, found, shared.listed)
 

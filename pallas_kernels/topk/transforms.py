@@ -1,69 +1,53 @@
-"""`top_k` under `vmap` and differentiation."""
+"""The values of a top-k under differentiation. Their derivative is a gather, so nothing is ranked a second time."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 
 from pallas_kernels import dispatch
 from pallas_kernels.op import Implementation
+from pallas_kernels.records import Selection
 from pallas_kernels.topk.op import TOP_K, Result, TopK
 
-type _Arrays = dict[str, Any]
-"""The members of a `TopK` that JAX may trace."""
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def taken_from(columns: Callable[[Any], jax.Array], scores: jax.Array, values: jax.Array, known: Any) -> jax.Array:
+    """`values`, with the derivative of the scores at `columns(known)`; with none where that is negative."""
+    return values
 
 
-def _batched(k: int, return_values: bool, implementation: Implementation, arrays: _Arrays) -> Result[jax.Array]:
-    """Folds a mapped axis into the rows, so that one launch is shaped for all of them."""
-
-    def run(arrays: _Arrays) -> Result[jax.Array]:
-        return dispatch.run(TOP_K, TopK(k=k, return_values=return_values, **arrays), implementation)
-
-    if arrays["table"] is not None:
-        return run(arrays)  # Pallas's own rule maps over tables.
-    mapped = jax.custom_batching.custom_vmap(run)
-
-    @mapped.def_vmap
-    def _(size: int, is_batched: list[dict[str, bool]], arrays: _Arrays) -> tuple[Result[jax.Array], Result[bool]]:
-        def fold(x: jax.Array, batched: bool) -> jax.Array:
-            x = x if batched else jnp.broadcast_to(x, (size, *x.shape))
-            return x.reshape(size * x.shape[1], *x.shape[2:])
-
-        rows = arrays["scores"].shape[-2]
-        results = mapped(jax.tree.map(fold, arrays, is_batched[0]))
-        return jax.tree.map(lambda x: x.reshape(size, rows, k), results), jax.tree.map(lambda _: True, results)
-
-    return mapped(arrays)
+@taken_from.defjvp
+def _(columns: Callable[[Any], jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    at = columns(primals[2])
+    return taken_from(columns, *primals), jnp.where(at >= 0, jnp.take_along_axis(tangents[0], at, -1), 0)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _differentiable(k: int, return_values: bool, implementation: Implementation, arrays: _Arrays) -> Any:
-    return _batched(k, return_values, implementation, arrays)
-
-
-@_differentiable.defjvp
-def _(
-    k: int, return_values: bool, implementation: Implementation, primals: tuple[_Arrays], tangents: tuple[_Arrays]
-) -> tuple[Result[jax.Array], Result[jax.Array]]:
-    (arrays,), (tangent,) = primals, tangents
-    result = _differentiable(k, return_values, implementation, arrays)
-    picks = result[1] if return_values else result
-    constant = jax.tree.map(lambda x: np.zeros(x.shape, jax.dtypes.float0), picks)
-    if not return_values:
-        return result, constant
-    if arrays["offsets"] is not None:
-        picks = _differentiable(k, False, implementation, arrays | {"offsets": None})
-    columns = picks if arrays["table"] is None else picks.positions
-    starts = 0 if arrays["starts"] is None else jnp.clip(arrays["starts"], 0, arrays["scores"].shape[1]).reshape(-1, 1)
-    return result, (jnp.where(columns >= 0, jnp.take_along_axis(tangent["scores"], columns + starts, 1), 0), constant)
+def needs_derivative(scores: object) -> bool:
+    return isinstance(scores, jax.core.Tracer) and jnp.issubdtype(scores.dtype, jnp.floating)
 
 
 def top_k(call: TopK[jax.Array], implementation: Implementation) -> Result[jax.Array]:
-    is_static = not any(isinstance(x, jax.Array) for x in (call.k, call.return_values))
-    if not (is_static and isinstance(call.scores, jax.core.Tracer)):
+    if not needs_derivative(call.scores):
         return dispatch.run(TOP_K, call, implementation)
-    arrays = {name: x for name, x in vars(call).items() if name not in ("k", "return_values")}
-    dispatch.check_kinds(TOP_K, arrays)
-    return _differentiable(call.k, call.return_values, implementation, arrays)
+    fixed = dataclasses.replace(call, scores=lax.stop_gradient(call.scores))
+    result = dispatch.run(TOP_K, fixed, implementation)
+    if not call.return_values:
+        return result
+    (values, picks), k, order, shape = result, call.k, call.order, call.scores.shape
+
+    def columns(known: tuple[Any, dict[str, Any]]) -> jax.Array:
+        picks, arrays = known
+        if arrays["offsets"] is not None:  # They may have made a pick -1.
+            plain = TopK(**arrays | {"offsets": None}, k=k, return_values=False, order=order)
+            picks = dispatch.run(TOP_K, plain, implementation)
+        indices = picks.positions if isinstance(picks, Selection) else picks
+        first = 0 if arrays["starts"] is None else jnp.clip(arrays["starts"], 0, shape[-1]).reshape(*shape[:-1], 1)
+        return jnp.where(indices >= 0, indices + first, -1)
+
+    arrays = {name: getattr(fixed, name) for name in ("scores", "lengths", "starts", "offsets", "table")}
+    return taken_from(columns, call.scores, values, (picks, arrays)), picks
