@@ -1,13 +1,14 @@
 """A checked call of an op, as a function from a list of JAX arrays to another. That is how JAX's rules see it."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
 from jax.typing import DTypeLike
 
-from pallas_kernels import axes
+from pallas_kernels import axes, source
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.jax_launcher import JaxLauncher
 from pallas_kernels.op import Implementation, Op, returned
@@ -53,6 +54,11 @@ class FlatCall:
 
     def __repr__(self) -> str:
         return f"{self.op.name}(implementation={self.implementation!r})"
+
+    def fingerprint(self) -> str:
+        """The same in every process that runs the same source."""
+        parts = source.digest(), self, self.target, self.tree, self.statics, self.mapped
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @classmethod
     def checked(

@@ -7,14 +7,17 @@ sharded along any other axis is gathered first.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.sharding import NamedSharding, PartitionSpec
 
 from pallas_kernels.flat_call import Arrays, FlatCall, Shaped
+from pallas_kernels.gpu import unstable
 
 type _Labels = tuple[str | None, ...]
 """For each axis of an array, a name if it is free. Axes of one name are sharded alike."""
@@ -42,15 +45,15 @@ def _labels(call: FlatCall, operands: Sequence[Shaped]) -> tuple[list[_Labels], 
 
 
 def _specs(
-    call: FlatCall, mesh: Mesh | AbstractMesh, operands: Sequence[Any]
+    call: FlatCall, operands: Sequence[Shaped], leaders: Iterable[tuple[Shaped, NamedSharding, _Labels]]
 ) -> tuple[list[PartitionSpec], list[PartitionSpec]]:
-    """A free axis is sharded like the first operand that shards it into whole parts."""
+    """A free axis is sharded like the first of the leaders that shards it into whole parts."""
     labels, chosen = _labels(call, operands), dict[str | None, tuple[str, ...]]()
-    for x, of_axes in zip(operands, labels[0], strict=True):
-        for label, size, entry in zip(of_axes, x.shape, x.sharding.spec, strict=False):
+    for x, sharding, of_axes in leaders:
+        for label, size, entry in zip(of_axes, x.shape, sharding.spec, strict=False):
             names = tuple(jax.tree.leaves(entry))
             unit = call.rows.together if call.rows and label == _FIRST_ROWS else 1
-            is_whole = size % (unit * math.prod(mesh.shape[name] for name in names)) == 0
+            is_whole = size % (unit * math.prod(sharding.mesh.shape[name] for name in names)) == 0
             if label and names and is_whole and set(names).isdisjoint(itertools.chain(*chosen.values())):
                 chosen.setdefault(label, names)
     operand_specs, result_specs = ([PartitionSpec(*map(chosen.get, x)) for x in side] for side in labels)
@@ -63,7 +66,8 @@ def by_types(call: FlatCall, operands: Arrays, run: Callable[[FlatCall, Arrays],
     mesh = next((x.sharding.mesh for x in types if x.sharding.mesh.explicit_axes), None)
     if mesh is None:
         return run(call, operands)
-    in_specs, out_specs = _specs(call, mesh, types)
+    leaders = zip(types, [x.sharding for x in types], _labels(call, types)[0], strict=True)
+    in_specs, out_specs = _specs(call, types, leaders)
     locally = jax.shard_map(
         functools.partial(run, call), mesh=mesh, in_specs=(in_specs,), out_specs=out_specs,
         axis_names=frozenset(mesh.explicit_axes),
@@ -74,9 +78,12 @@ def by_types(call: FlatCall, operands: Arrays, run: Callable[[FlatCall, Arrays],
 def by_compiler(call: FlatCall, run: Callable[[Arrays], Arrays], operands: Arrays) -> Arrays:
     """For automatic axes. The compiler chooses the shardings, and then asks for `run` on one device's shapes."""
 
-    def placed(mesh: Mesh, shapes: tuple[Sequence[Any]], _: object) -> tuple[Any, ...]:
-        in_specs, out_specs = ([NamedSharding(mesh, x) for x in side] for side in _specs(call, mesh, *shapes))
-        return mesh, run, out_specs, (in_specs,)
+    def placed(_: object, arguments: tuple[Sequence[Shaped]], results: Sequence[Any]) -> tuple[Any, ...]:
+        """A result has every free axis, so the first one's sharding settles all."""
+        tiles = unstable.as_named(results[0].sharding, results[0].ndim)
+        specs = _specs(call, *arguments, [(results[0], tiles, _labels(call, *arguments)[1][0])])
+        of_operands, of_results = ([tiles.update(spec=x) for x in side] for side in specs)
+        return tiles.mesh, run, of_results, (of_operands,)
 
     others: list[str] = []
 
@@ -86,6 +93,9 @@ def by_compiler(call: FlatCall, run: Callable[[Arrays], Arrays], operands: Array
         return label
 
     mappings = [tuple(ArrayMapping(*map(factor, x)) for x in side) for side in _labels(call, operands)]
-    partitioned: Any = custom_partitioning(lambda operands: run(operands))
+    # This function only declares the results' types: `placed` supplies the one that runs.
+    partitioned: Any = custom_partitioning(lambda xs: [lax.empty(x.shape, x.dtype) for x in call.result_types(xs)])
     partitioned.def_partition(placed, sharding_rule=SdyShardingRule(*mappings, need_replication_factors=tuple(others)))
-    return list(partitioned(list(operands)))
+    # JAX's compile cache sees nothing of `run`, so the program must say what that is.
+    with set_xla_metadata(pallas_kernels=call.fingerprint()):
+        return list(partitioned(list(operands)))

@@ -59,8 +59,7 @@ def block_scores(
         forced = jnp.where(ids >= blocks - local_blocks, 1e29, jnp.where(ids < init_blocks, 1e30, forced))
         return jnp.where(pooled > -jnp.inf, forced, -jnp.inf).astype(jnp.float32)
 
-    # A few rows at a time, so that their gathered keys stay within about a gibibyte.
-    scores = lax.map(row, (q, slots, lengths), batch_size=max(min(2**21 // len(positions), len(q)), 1))
+    scores = tables.map_rows(row, (q, slots, lengths), len(positions))
     return jnp.moveaxis(scores, 0, -2)
 
 

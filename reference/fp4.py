@@ -62,8 +62,7 @@ def scores_at(
         return jnp.where(exists, total, -jnp.inf), exists
 
     q, weights = to_bf16(widen(q)).astype(jnp.bfloat16), widen(weights)
-    # A few rows at a time, so that their decoded keys stay within about a gibibyte.
-    return lax.map(row, (q, weights, slots), batch_size=max(min(2**21 // slots.shape[1], len(q)), 1))
+    return tables.map_rows(row, (q, weights, slots), slots.shape[1])
 
 
 def candidate_positions(candidates: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -71,7 +70,7 @@ def candidate_positions(candidates: jax.Array, lengths: jax.Array) -> jax.Array:
     blocks = candidates[:, :, None]
     positions = 8 * blocks + jnp.arange(8, dtype=jnp.int32)
     visible = (blocks >= 0) & (blocks < 2**27) & (positions < lengths[:, None, None])
-    return jnp.where(visible, positions, -1).astype(jnp.int32).reshape(len(candidates), 8 * candidates.shape[1])
+    return jnp.where(visible, positions, -1).astype(jnp.int32).reshape(candidates.shape[0], 8 * candidates.shape[1])
 
 
 def dense_positions(table: Table[jax.Array], lengths: jax.Array) -> jax.Array:

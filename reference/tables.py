@@ -1,6 +1,8 @@
 """What the tables mean."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +26,7 @@ def slots_of(table: Table[jax.Array], positions: jax.Array) -> jax.Array:
         slots = jnp.append(table.slots, -1)[jnp.where(usable, starts + positions, -1)]
         return jnp.where((slots >= 0) & (slots < 2**31 - 1), slots, -1).astype(jnp.int32)
     entries = jnp.asarray(table.pages if isinstance(table, PageTable) else table.slots)
-    lines = (jnp.arange(len(positions)) if table.requests is None else jnp.asarray(table.requests))[:, None]
+    lines = (jnp.arange(positions.shape[0]) if table.requests is None else jnp.asarray(table.requests))[:, None]
     usable = (positions >= 0) & (lines >= 0) & (lines < len(entries))
     if isinstance(table, PageTable):
         page = entries[lines, positions // table.page_size]
@@ -48,3 +50,10 @@ def visible_keys(table: Table[jax.Array], lengths: jax.Array | None, positions: 
         assert positions is not None
         lengths = (jnp.clip(positions, -1, 2**31 - 2) + 1) // table.ratio
     return jnp.clip(lengths, 0, capacity(table)).astype(jnp.int32)
+
+
+def map_rows(row: Callable[[Any], Any], arrays: tuple[jax.Array, ...], keys_each: int) -> Any:
+    """A few rows at a time, so that the keys that they gather stay within about a gibibyte."""
+    rows = arrays[0].shape[0]
+    at_once = None if jax.export.is_symbolic_dim(rows) else max(min(2**21 // keys_each, rows), 1)
+    return jax.lax.map(row, arrays, batch_size=at_once)

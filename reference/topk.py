@@ -24,11 +24,20 @@ def ordinals(scores: jax.Array, eligible: jax.Array) -> jax.Array:
     return jnp.where(eligible, jnp.where(bits < 0, -size, size), _LOWEST)
 
 
+def _columns_of_largest(order: jax.Array, k: int) -> jax.Array:
+    def by_floats(order: jax.Array) -> jax.Array:
+        """A CPU sorts whole rows unless they are float32, whose bits it puts in IEEE's total order."""
+        return lax.top_k(lax.bitcast_convert_type(jnp.where(order < 0, order ^ _HIGHEST, order), jnp.float32), k)[1]
+
+    columns: jax.Array = lax.platform_dependent(order, cpu=by_floats, default=lambda x: lax.top_k(x, k)[1])
+    return columns
+
+
 def best(order: jax.Array, k: int) -> jax.Array:
     """The columns of each row's best `k` eligible ordinals, the lower column among equals: ascending, then -1."""
     width = order.shape[1]
-    values, columns = lax.top_k(order, min(k, width))
-    columns = jnp.sort(jnp.where(values > _LOWEST, columns, width))
+    columns = _columns_of_largest(order, min(k, width))
+    columns = jnp.sort(jnp.where(jnp.take_along_axis(order, columns, 1) > _LOWEST, columns, width))
     columns = jnp.where(columns < width, columns, -1).astype(jnp.int32)
     return jnp.pad(columns, ((0, 0), (0, k - columns.shape[1])), constant_values=-1)
 
@@ -58,7 +67,7 @@ def _best_first(scores: jax.Array, eligible: jax.Array, k: int) -> jax.Array:
         column = lax.broadcasted_iota(jnp.int32, scores.shape, 1)
         columns = lax.sort((~eligible, ~scores, column), num_keys=3)[2][:, :some]
     else:
-        columns = lax.top_k(ordinals(scores, eligible), some)[1]
+        columns = _columns_of_largest(ordinals(scores, eligible), some)
     columns = jnp.where(jnp.take_along_axis(eligible, columns, 1), columns, -1)
     return jnp.pad(columns, ((0, 0), (0, k - some)), constant_values=-1)
 

@@ -31,7 +31,7 @@ def quantize_fp4(x: jax.Array, *, ties: str = "even") -> tuple[jax.Array, jax.Ar
 def _rotate_onto_grid(x: jax.Array, rope: Rope[jax.Array]) -> jax.Array:
     """RoPE and stage 1, for float32 `[tokens, heads, 128]`."""
     positions = jnp.clip(jnp.clip(rope.positions, 0, 2**31 - 1) // rope.ratio * rope.ratio, max=len(rope.table) - 1)
-    angles = widen(jnp.asarray(rope.table)[positions]).reshape(len(positions), 1, 64)
+    angles = widen(jnp.asarray(rope.table)[positions]).reshape(x.shape[0], 1, 64)
     cos, sin = angles[..., ::2], angles[..., 1::2]
     a, b = x[..., 64::2], x[..., 65::2]
     turned = to_bf16(jnp.stack([a * cos - b * sin, a * sin + b * cos], -1)).reshape(*x.shape[:2], 64)

@@ -27,6 +27,7 @@ EVERY = CALLS | {
     "top_k": CALLS["top_k"] | dict(order="score"),
     "dequantize_fp4": {name: x[:2] for name, x in CALLS["dequantize_fp4"].items()},
     "fp4_scores": LAYER,
+    "keep_tails": CALLS["keep_tails"] | dict(candidates=CALLS["keep_tails"]["candidates"][:, :4]),
     "select_dense": LAYER | dict(k=20),
 }
 BY_ROW = dict.fromkeys(
@@ -132,7 +133,8 @@ def under_sharded_jit(case, kind):
     mesh = mesh_of(kind)
     specs = [jax.P() if axis is None else jax.P(*[None] * axis, "d") for axis in case.row_axes]
     if case.name not in ROW_AXES:  # Whatever is sharded must be gathered.
-        specs[0] = jax.P(*[None] * (case.arrays[0].ndim - 1), "d")
+        i = next(i for i, x in enumerate(case.arrays) if x.ndim and x.shape[-1] % 2 == 0)
+        specs[i] = jax.P(*[None] * (case.arrays[i].ndim - 1), "d")
     sharded = jax.device_put(case.arrays, [jax.NamedSharding(mesh, x) for x in specs])
     compiled = jax.jit(case.function).lower(sharded).compile()
     case.assert_gives(compiled(sharded))
@@ -198,6 +200,7 @@ def test_any_leading_axis_may_be_sharded_and_a_request_is_never_split(kind):
             compiled = jax.jit(function).lower(*given).compile()
             assert not COLLECTIVE.search(compiled.as_text())
             assert_same(compiled(*given), function(*map(shard, arrays(given))))
+    assert_same(jax.jit(values)(*map(shard, arrays(given))), values(*arrays(given)))
     drafts = LAYER | dict(table=dataclasses.replace(LAYER["table"], requests=ints(1, 1)), rows_per_request=2)
     assert_same(pk.fp4_scores(**drafts | dict(q=shard(LAYER["q"], "d"))), pk.fp4_scores(**drafts))
 

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import numpy as np
 from jax._src import xla_bridge
 from jax._src.lib import xla_client
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
@@ -57,12 +58,23 @@ def for_partitioner(context: Any) -> Any:
     module, axes = context.module_context, context.module_context.axis_context
     if is_for_export(context) or not module.backend or not jax.config.jax_use_shardy_partitioner:
         return None
-    if getattr(axes, "abstract_mesh", None) is None or axes.num_devices == 1:
+    if not 1 < getattr(axes, "num_devices", 1) <= module.backend.device_count():
         return None
-    # It asks for devices only to name the mesh's axes. Declaring that need would forbid lowering without any.
+    # It uses the devices only as numbers. Declaring a need for them would forbid lowering without any.
     devices = tuple(module.backend.devices()[: axes.num_devices])
-    axes = dataclasses.replace(axes, device_assignment=devices)
+    axes = dataclasses.replace(axes, device_assignment=devices, abstract_mesh=None)
     return context.replace(module_context=module.replace(axis_context=axes))
+
+
+def as_named(sharding: Any, ndim: int) -> jax.NamedSharding:
+    """One of the partitioner's shardings, on a mesh that has an axis for each of the array's and one for replicas."""
+    tiles, devices = sharding._to_xla_hlo_sharding(ndim), np.array(sharding._device_assignment)
+    sizes, order = [1] * ndim, None
+    if tiles.is_tiled():
+        sizes, order = tiles.tile_assignment_dimensions()[:ndim], tuple(tiles.tile_assignment_devices())
+    names = [f"axis{i}" for i in range(ndim)]
+    mesh = jax.sharding.Mesh(devices.reshape(*sizes, -1), (*names, "replicas"))
+    return jax.NamedSharding(mesh, jax.P(*names), _logical_device_ids=order)
 
 
 class _JaxWithTarget:

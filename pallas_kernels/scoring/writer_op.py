@@ -2,6 +2,8 @@
 
 import math
 
+import jax
+
 from pallas_kernels import axes, checks, scalars
 from pallas_kernels.gpu.buffer import Buffer, Size
 from pallas_kernels.gpu.launcher import Launcher, Resources, bind
@@ -33,8 +35,8 @@ class StoreKeys[A]:
 def check_vectors(name: str, x: object, *leading: int | str) -> tuple[int, ...]:
     """Returns the leading sizes."""
     shape = checks.array(name, x, checks.FLOATS, *leading, HEAD_DIM).shape[:-1]
-    if math.prod(shape) > _MOST_VECTORS:
-        raise ValueError(f"{name} must hold at most {_MOST_VECTORS} vectors, got {math.prod(shape)}")
+    if not jax.export.is_symbolic_dim(count := math.prod(shape)) and count > _MOST_VECTORS:
+        raise ValueError(f"{name} must hold at most {_MOST_VECTORS} vectors, got {count}")
     return shape
 
 
