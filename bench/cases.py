@@ -12,6 +12,7 @@ from bench.indexer import prefill, strongest
 from bench.kda import cases as kda
 from bench.task import Case
 from bench.topk import cases as topk
+from bench.topk import sorted_cases
 
 GROUPS: dict[str, Callable[..., Case]] = {
     "step": indexer.step,
@@ -27,6 +28,7 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "queries": writer.queries,
     "top-k": topk.top_k,
     "top-k, other rows": topk.top_k,
+    "sorted top-k": sorted_cases.top_k,
     "blocks": blocks.select,
     "blocks, other shapes": blocks.select,
     "blocks, drafts": blocks.select,
@@ -40,7 +42,7 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "growth": growth.kernels,
     "growth in XLA": growth.dequantize,
 }
-TIMED_IN_JAX = "step", "fp4", "prefill within 256 MiB", "top-k", "top-k, other rows", "growth in XLA"
+TIMED_IN_JAX = "step", "fp4", "prefill within 256 MiB", "top-k", "top-k, other rows", "sorted top-k", "growth in XLA"
 
 type Key = tuple[str, dict[str, Any]]
 """A group, and the arguments of its function."""
@@ -87,6 +89,8 @@ def all_cases() -> list[Key]:
         (64, 256, 151936),
     ):
         cases += grid(other, k=[k], rows=[rows], length=[length], scores=["normal"])
+    for use, shapes in sorted_cases.SHAPES.items():
+        cases += [("sorted top-k", dict(use=use, rows=rows, width=width, k=k)) for rows, width, k in shapes]
     keys = tuple(blocks.DTYPES)
     cases += grid("blocks", keys=keys, heads=(1, 4), context=[131072], batch=(1, 8, 32))
     for heads, context, batch in ((2, 50001, 3), (1, 1000000, 1), (1, 9000, 100), (4, 1500, 200)):

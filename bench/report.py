@@ -17,6 +17,10 @@ type Results = dict[str, Any]
 """`records`, and `machine`: the GPU, the date, the digest of our source, and versions."""
 
 
+_ORIGINALS = {"torch": "ours", "xla": "ours, jax"}
+"""And the drop-in for each."""
+
+
 def short_name(results: Results) -> str:
     return re.sub(r"^nvidia ", "", results["machine"]["gpu"].lower()).split()[0]
 
@@ -52,6 +56,8 @@ def _extras(record: Record, section: list[Record]) -> dict[str, Any]:
         usual = next(x for x in section if x["params"]["op"] == record["params"]["op"])
         work, time = record["floor_us"] / usual["floor_us"], record["us"]["ours"] / usual["us"]["ours"]
         return {"work": f"{work:.1f}x", "time": f"{time:.1f}x"} | extras
+    if record["task"] == "sorted top-k":
+        return {f"over {peer}": f"{record['us'][peer] / record['us'][ours]:.1f}x" for peer, ours in _ORIGINALS.items()}
     if record["task"] == "cliffs":
         return {"awkward / ordinary": f"{record['us']['ours'] / record['us']['ours, ordinary']:.2f}x"}
     return ({"our TFLOP/s": record["tflops"]} if "tflops" in record else {}) | extras
@@ -72,6 +78,9 @@ def _table(records: list[Record]) -> list[str]:
     if gains := [gain for record in records if (gain := speedup(record))]:
         mean = statistics.geometric_mean(gains)
         lines += ["", f"Speed-up: geometric mean {mean:.2f}x, least {min(gains):.2f}x, greatest {max(gains):.2f}x."]
+    for peer, ours in _ORIGINALS.items() if records[0]["task"] == "sorted top-k" else ():
+        mean = statistics.geometric_mean(record["us"][peer] / record["us"][ours] for record in records)
+        lines.append(f"Over {peer}: geometric mean {mean:.1f}x.")
     return lines
 
 

@@ -1,5 +1,6 @@
 """The selection rule, and `top_k`."""
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ def ordinals(scores: jax.Array, eligible: jax.Array) -> jax.Array:
     return jnp.where(eligible, jnp.where(bits < 0, -size, size), _LOWEST)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def _columns_of_largest(order: jax.Array, k: int) -> jax.Array:
     def by_floats(order: jax.Array) -> jax.Array:
         """A CPU sorts whole rows unless they are float32, whose bits it puts in IEEE's total order."""
@@ -62,14 +64,30 @@ def top_k(
 
 def _best_first(scores: jax.Array, eligible: jax.Array, k: int) -> jax.Array:
     """The columns of each row's best `k` eligible scores, the lower column among equals; then -1."""
-    some = min(k, scores.shape[1])
     if jnp.issubdtype(scores.dtype, jnp.integer):  # No value is free to stand for what is not eligible.
         column = lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-        columns = lax.sort((~eligible, ~scores, column), num_keys=3)[2][:, :some]
+        columns = lax.sort((~eligible, ~scores, column), num_keys=3)[2][:, :k]
     else:
-        columns = _columns_of_largest(ordinals(scores, eligible), some)
-    columns = jnp.where(jnp.take_along_axis(eligible, columns, 1), columns, -1)
-    return jnp.pad(columns, ((0, 0), (0, k - some)), constant_values=-1)
+        columns = _columns_of_largest(ordinals(scores, eligible), k)
+    return jnp.where(jnp.take_along_axis(eligible, columns, 1), columns, -1)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _best_first_of_whole_rows(scores: jax.Array, k: int) -> jax.Array:
+    def by_the_rule() -> jax.Array:
+        return _columns_of_largest(ordinals(scores, jnp.bool(True)), k)
+
+    def without_a_copy() -> jax.Array:
+        """`lax.top_k` agrees with the rule unless it picks a zero, NaN or -inf."""
+        values, columns = lax.top_k(scores, k)
+        chosen: jax.Array = lax.cond(((values != 0) & (values > -jnp.inf)).all(), lambda: columns, by_the_rule)
+        return chosen
+
+    if jnp.issubdtype(scores.dtype, jnp.integer):
+        return lax.top_k(scores, k)[1]
+    on_cpu = without_a_copy if scores.dtype == jnp.float32 else by_the_rule
+    best_columns: jax.Array = lax.platform_dependent(cpu=on_cpu, default=by_the_rule)
+    return best_columns
 
 
 def _top_k(
@@ -90,9 +108,13 @@ def _top_k(
         eligible &= index < lengths[:, None]
     if table is not None:
         eligible &= index < tables.capacity(table)
-    columns = _best_first(scores, eligible, k)
+    if lengths is None and starts is None and table is None:
+        columns = _best_first_of_whole_rows(scores, min(k, width))
+    else:
+        columns = _best_first(scores, eligible, min(k, width))
     if not by_score:
         columns = jnp.sort(columns.astype(jnp.uint32)).astype(jnp.int32)  # -1 goes last.
+    columns = jnp.pad(columns, ((0, 0), (0, k - columns.shape[1])), constant_values=-1)
     picked = columns >= 0
     picks = jnp.where(picked, columns - first, -1)
     result: Any = picks

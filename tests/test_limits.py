@@ -55,7 +55,7 @@ LAYERS = {"select_dense": {}, "select_and_publish": {}, "select_from_candidates"
 SCORERS = LAYERS | {"fp4_scores": {}}
 LIMITS = [
     ("top_k", "k", 4096, lambda n: dict(scores=f32(1, 9), k=n)),
-    ("top_k", "scores", 2**31 - 2**16, lambda n: dict(scores=f32(1, n), k=1)),
+    ("top_k", "scores", 2**31 - 2**16, lambda n: dict(scores=bf16(1, n), k=1)),
     ("best_candidates", "scores", 2**21, lambda n: dict(scores=f32(1, n), lengths=i32(1))),
     ("best_candidates", "num_candidates", 4096, lambda n: dict(scores=f32(1, 9), lengths=i32(1), num_candidates=n)),
     ("quantize_fp4", "x", 2**30, lambda n: dict(x=bf16(n, 128))),

@@ -1,6 +1,7 @@
 """The drop-ins against their originals."""
 
 import inspect
+import runpy
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from pallas_kernels import bridge, drop_in
 from pallas_kernels.topk import like
-from tests.support import BF16, DEVICE, ON_GPU, arrays, assert_same, recording_kernels, tensors
+from tests.support import BF16, DEVICE, ON_GPU, ROOT, arrays, assert_same, recording_kernels, tensors
 from tests.topk.support import DTYPES, any_scores, bits_of
 
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore:invalid value encountered")]
@@ -178,3 +179,17 @@ def test_under_torchs_transformations(name):
 
 def test_the_custom_op_passes_torchs_own_checks():
     torch.library.opcheck(torch.ops.pallas_kernels.topk, (distinct(2, 200), 8, True))
+
+
+def test_a_real_model_samples_the_same_tokens(capsys):
+    example = runpy.run_path(str(ROOT / "examples" / "torch_sampling.py"))
+    try:
+        example["transformers"].AutoConfig.from_pretrained(example["MODEL"])
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+    with recording_kernels() as seen:
+        example["main"](12)
+    theirs, ours, verdict = (
+        line.partition(example["PROMPT"])[2] or line for line in capsys.readouterr().out.splitlines()
+    )
+    assert seen and ours == theirs and len(ours.split()) > 6 and verdict == "The tokens are the same."
