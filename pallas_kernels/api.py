@@ -1,5 +1,6 @@
 """The public names, which the package imports from here when one is first used."""
 
+from pallas_kernels import drop_in as drop_in
 from pallas_kernels.blocks.api import block_scores, local_best_blocks, merge_best_blocks, select_blocks
 from pallas_kernels.dispatch import default_implementation
 from pallas_kernels.fp4.api import dequantize_fp4, fp4_scores, prepare_fp4_queries, quantize_fp4, store_fp4_keys

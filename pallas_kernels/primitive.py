@@ -77,6 +77,8 @@ ad.primitive_jvps[_OP] = _with_tangents
 def _target(context: Any, call: FlatCall, is_cuda: bool) -> tuple[Target | None, str | None]:
     """A host without a GPU that lowers for one, as in `jax.export`, is taken to mean a Hopper."""
     target = call.target
+    if target and (obstacle := call.op.obstacle_on(target.device)):
+        return None, obstacle
     if not is_cuda and not (target and target.interpreted):
         platform = (context.platforms or context.module_context.platforms)[0]
         return None, f"the kernels need an NVIDIA GPU, and JAX is using {platform}"

@@ -15,10 +15,11 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
-from pallas_kernels import dispatch, drop_in, tutorial
+from pallas_kernels import dispatch, tutorial
 from pallas_kernels.bridge.direct import Recorder
 from pallas_kernels.gpu import compiler, plugin
 from pallas_kernels.gpu.devices import EXAMPLES, H100
+from pallas_kernels.topk import like
 
 
 class Launch(ctypes.Structure):
@@ -61,6 +62,10 @@ def prefill_blocks(dtype, heads, **options):
 
 def top_k(dtype, rows, width, k):
     return lambda x, n: pk.top_k(x, k, n), shaped(dtype, rows, width), shaped("int32", rows)
+
+
+def sorted_like(library, k):
+    return lambda x: dispatch.run(like.TOP_K_LIKE, like.TopKLike(x, k, library), None)
 
 
 def kda(name, dtype, requests, tokens, ring=False, norm=False, lower_bound=-5.0, **more):
@@ -128,9 +133,9 @@ CASES = {
     "top_k_long_rows": top_k("float32", 256, 131072, 512),
     "top_k_widest": top_k("float32", 2, 2**21, 4096),
     "top_k_odd": top_k("float16", 33, 50001, 193),
-    "top_k_sorted": (lambda x: drop_in.top_k(x, 50), shaped("bfloat16", 64, 151936)),
-    "top_k_very_wide": (lambda x: pk.top_k(x, 4096, order="score"), shaped("int32", 2**28)),
-    "top_k_routing": (lambda x: drop_in.top_k(x, 8), shaped("float32", 32768, 256)),
+    "top_k_sorted": (sorted_like("jax", 50), shaped("bfloat16", 64, 151936)),
+    "top_k_very_wide": (lambda x: pk.top_k(x, 4096, order="score"), shaped("int32", 1, 2**28)),
+    "top_k_routing": (sorted_like("jax", 8), shaped("float32", 32768, 256)),
     "top_k_of_short_rows": top_k("bfloat16", 99, 1000, 6),
     "blocks": blocks("bfloat16", 1, 1),
     "blocks_of_drafts": blocks("float8_e4m3fn", 20, 4, rows_per_request=10, score="lse"),

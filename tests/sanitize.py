@@ -70,6 +70,8 @@ def calls():
         yield name, random_call(name, seed, 0, 1 / 8)
     for width in (10**6, 2**21):
         yield "top_k", dict(scores=random_scores(0, 2, width, np.float32), k=512)
+    for width, k in (250, 8), (3000, 70):
+        yield "top_k", dict(scores=random_scores(0, 5, width, np.float32), k=k, order="score")
     yield "select_and_publish", vars(problem([40000] + [70] * 7, 2**18, heads=8, damage=0.1))
     yield "best_candidates", dict(scores=random_scores(0, 1, 2**18, np.float32), lengths=ints(2**18))
     yield "local_best_blocks", dict(scores=random_scores(0, 1, 16384, np.float32)[None])

@@ -41,7 +41,7 @@ def _indexer(rng: np.random.Generator, context: int) -> Cases:
     row_starts, lists = np.array([0, 35, 40], np.int32), rng.integers(-1, context // 8, (40, 2048), np.int32)
     scores = dict(scores=rng.standard_normal((3, 2 * context), np.float32).round(2), lengths=2 * decode["lengths"])
     return {
-        "top_k": scores | dict(k=2048),
+        "top_k": scores | dict(k=2048, order="score"),
         "best_candidates": scores,
         "fp4_scores": verify,
         "select_dense": prefill | dict(row_starts=row_starts),

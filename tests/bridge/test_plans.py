@@ -120,7 +120,7 @@ def test_results_follow_sizes_that_change(kernels):
             table = pk.PageTable(torch.arange(width, dtype=torch.int32, device=DEVICE).expand(rows, width), 64)
             got = bridge.top_k(scores[:rows], k, table=table)
             assert_same(got.slots, stable_top_k(arrays(scores[:rows]), k))
-    assert len(used) == 1
+    assert len(used) == 2  # One for the few picks, and one for the many.
     x = problem([700, 300], 704, heads=8)
     for width, k in (11, 5), (5, 600), (7, 2048), (1, 2049):
         y = x.replace(table=pk.PageTable(x.table.pages[:, :width], 64, x.table.requests))
