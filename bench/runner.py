@@ -50,9 +50,11 @@ def _for_jax(task: Task, input_sets: list[Any]) -> list[Any]:
     return jax.tree.map(lambda x: bridge.to_jax(x, copy=True), [task.for_jax(x) for x in input_sets])
 
 
-def _chain_length(group: str, name: str, sets: int) -> int:
+def _chain_length(group: str, task: Task, name: str, sets: int) -> int:
     """One call is enough if it takes milliseconds: a prefill, or a step of XLA's sorts, which compile slowly."""
-    return 1 if "prefill" in group or (group == "step" and not name.startswith("ours")) else min(sets, 8)
+    if "prefill" in group or (group == "step" and not name.startswith("ours")):
+        return 1
+    return 2 if task.xla_sorts and name == "xla" else min(sets, 8)
 
 
 def _set_count(tasks: dict[str, Task]) -> int:
@@ -66,7 +68,7 @@ def _check(group: str, params: str) -> None:
     for task_name, task in tasks.items():
         results = {name: call(copy.deepcopy(x) if task.updates else x) for name, call in _present(task.graphed).items()}
         for name in _present(task.jitted):
-            chained = chains[name](_for_jax(task, [x]) * _chain_length(group, name, _set_count(tasks)))
+            chained = chains[name](_for_jax(task, [x]) * _chain_length(group, task, name, _set_count(tasks)))
             results[name] = jax.tree.map(bridge.to_torch, chained[0])
         for name, result in results.items():
             if not task.check(x, name, result):
@@ -82,7 +84,7 @@ def _measure(group: str, params: str) -> list[Record]:
     for task_name, task in tasks.items():
         times = {name: timing.time_graph(call, input_sets) for name, call in _present(task.graphed).items()}
         for name in _present(task.jitted):
-            arrays = _for_jax(task, input_sets[: _chain_length(group, name, len(input_sets))])
+            arrays = _for_jax(task, input_sets[: _chain_length(group, task, name, len(input_sets))])
             times[name] = timing.time_jit(chains[name], arrays)
         floor = round(task.floor_us, 2)
         times = {name: round(us, 2) for name, us in times.items()}

@@ -26,6 +26,8 @@ class Task:
     flops: float = 0
     weighed: bool = False
     """Peak scratch memory is recorded too."""
+    xla_sorts: bool = False
+    """Sorting wide rows is slow to run and to compile, so XLA makes few calls."""
 
     @property
     def floor_us(self) -> float:

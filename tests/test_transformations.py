@@ -186,7 +186,7 @@ def test_vmaps_over_rows_make_one_launch(kernels):
     scores, lengths = random_scores(0, 24, 300, np.float32).reshape(2, 3, 4, 300), ints(300, 5, 77, 0)
     thrice = jax.jit(jax.vmap(jax.vmap(jax.vmap(lambda x, n: pk.top_k(x, 9, n)), (0, None)), (0, None)))
     assert_same(thrice(scores, lengths), pk.reference.top_k(scores, 9, np.tile(lengths, 6)))
-    assert "while" not in thrice.lower(scores, lengths).as_text()
+    assert "stablehlo.while" not in thrice.lower(scores, lengths).as_text()
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
@@ -210,7 +210,7 @@ def test_a_symbolic_number_of_rows_runs_in_slabs(kernels, monkeypatch):
     monkeypatch.setattr(jax.export, "is_symbolic_dim", lambda size: size in (5, 7))
     scores, lengths = random_scores(0, 35, 200, np.float32).reshape(5, 7, 200), ints(*range(35)).reshape(5, 7)
     select = jax.jit(lambda x, n: pk.top_k(x, 8, n))
-    assert "while" in select.lower(scores, lengths).as_text()
+    assert "stablehlo.while" in select.lower(scores, lengths).as_text()
     assert_same(select(scores, lengths), pk.reference.top_k(scores, 8, lengths))
 
 

@@ -17,6 +17,8 @@ SHAPES = {
 }
 """Rows, width and `k`."""
 _WIDEST_FOR_CUB = 2**21
+_MOST_K_WITHOUT_SORT = 16
+"""Up to here XLA has a kernel for wide rows."""
 
 
 def _flashinfer(x: torch.Tensor, k: int, **options: bool) -> Any:
@@ -44,5 +46,5 @@ def top_k(use: str, rows: int, width: int, k: int) -> Case:
     if width <= _WIDEST_FOR_CUB:  # It uses that back end, often its fastest, only if it need not sort.
         graphed["FlashInfer, then sorted"] = lambda x: _then_sorted(*_flashinfer(x, k))
     jitted: dict[str, Call] = {"ours, jax": lambda x: drop_in.top_k(x, k), "xla": lambda x: jax.lax.top_k(x, k)}
-    task = Task(rows * (4 * width + 12 * k), graphed, check, jitted)
+    task = Task(rows * (4 * width + 12 * k), graphed, check, jitted, xla_sorts=k > _MOST_K_WITHOUT_SORT)
     return lambda: torch.randn(rows, width, device="cuda"), {"sorted top-k": task}

@@ -57,9 +57,11 @@ class JaxLauncher(Launcher):
             run = functools.partial(_interpret, kernel, grid, fresh)
             results = jax.pure_callback(run, types, *arrays, *updated, vmap_method="sequential")
         else:
-            refs = list(map(jax.new_ref, updated))
+            # The barriers stop XLA from fusing the call with a slice before it or an update after it, as in a `scan`.
+            # Such a fusion forgets that the result starts as the operand, and so loses all that a kernel leaves alone.
+            refs = [jax.new_ref(lax.optimization_barrier(x)) for x in updated]
             results = kernel.call(fresh)(*arrays, *refs)
-            results = [*map(jax.freeze, refs), *results]
+            results = [*(lax.optimization_barrier(jax.freeze(x)) for x in refs), *results]
         for buffer, shape, x in zip(outputs, shapes, results, strict=True):
             buffer.handle = x.reshape(shape)
 

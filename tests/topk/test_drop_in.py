@@ -39,9 +39,10 @@ def launches_kernels(function, *arguments):
 @pytest.mark.parametrize(("shape", "k", "dtype"), CASES)
 @given(seed=st.integers(0, 10**6))
 def test_the_kernels_give_the_bits_of_lax_top_k(shape, k, dtype, seed):
+    """On a GPU the original departs from its own order of zeros and NaNs if `k` is at most 16."""
     scores = any_scores(seed, shape, dtype)
     values, indices = drop_in.top_k(scores, k)
-    assert_same(indices, lax.top_k(scores, k)[1])
+    assert_same(indices, lax.top_k(jax.device_put(scores, jax.devices("cpu")[0]) if k <= 16 else scores, k)[1])
     assert values.dtype == dtype
     assert_same(bits_of(values), np.take_along_axis(bits_of(scores), np.asarray(indices), -1))
 
