@@ -32,7 +32,8 @@ compat: uv
 	$(UV) pip install --quiet --no-config --python $(BESIDE) --no-deps sglang==1.0.1
 	$(UV) pip list --quiet --python $(BESIDE) | grep -E '^(jax|sglang|torch|transformers) '
 	$(TEST_BESIDE) tests/bridge/sglang tests/bridge/transformers tests/test_install.py tests/test_silent_faults.py \
-		$(patsubst %,tests/bridge/test_%.py,bridge custom_ops dlpack) tests/gpu/test_tiles.py
+		$(patsubst %,tests/bridge/test_%.py,bridge custom_ops dlpack) tests/gpu/test_tiles.py tests/test_xla_programs.py
+	$(TEST_BESIDE) tests/test_transformations.py tests/topk/test_drop_in.py -k '(top_k or not an_op_under) and not real_model'
 	$(TEST_BESIDE) tests/test_compile.py tests/test_architectures.py tests/bridge/test_loading.py tests/gpu/test_toolchain.py \
 		-k '(spills and sm90 and not more) or nothing_but or sm100 and not spills or tensors_device or launcher or launched'
 

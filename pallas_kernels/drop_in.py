@@ -1,4 +1,4 @@
-"""Functions with the signatures and results of JAX's own, which they call wherever our kernels do not apply."""
+"""Functions with the signatures and results of JAX's own, which they call if our kernels do not apply or would lose."""
 
 from typing import cast
 
@@ -19,7 +19,7 @@ def _applies(operand: object, k: object, axis: object) -> bool:
         return False
     if not -operand.ndim <= axis < operand.ndim or any(map(jax.export.is_symbolic_dim, operand.shape)):
         return False
-    return like.applies(jax.typeof(operand).dtype.name, operand.shape[axis], int(k))
+    return like.applies("jax", jax.typeof(operand).dtype.name, operand.size, operand.shape[axis], int(k))
 
 
 def top_k(operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True) -> tuple[jax.Array, jax.Array]:

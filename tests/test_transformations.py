@@ -1,6 +1,6 @@
 """Every op under each of JAX's transformations, with the kernels and with XLA.
 
-The mesh has two host devices, or the one GPU. `tests.meshes` adds a mock of several GPUs.
+The mesh has two host devices, or the one GPU. `test_xla_programs` compiles for several GPUs.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ import pallas_kernels as pk
 from pallas_kernels import dispatch
 from pallas_kernels.gpu.devices import A100
 from tests.calls import CALLS
-from tests.support import ON_GPU, arrays, assert_same, ints, problem, random_scores, run_python
+from tests.support import ON_GPU, arrays, assert_same, ints, problem, random_scores
 from tests.test_random import assert_agree
 
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
@@ -230,8 +230,3 @@ def test_the_platform_decides_and_not_the_default_device():
         assert "mosaic_gpu" not in program(["cuda"], any_width)
     with pytest.raises(ValueError, match="only independent rows may be symbolic"):
         program(["cuda"], any_width, implementation="pallas")
-
-
-@pytest.mark.gpu
-def test_the_kernels_are_partitioned_over_a_mock_of_two_gpus():
-    assert "no collectives" in run_python("-m", "tests.meshes", JAX_MOCK_GPU_TOPOLOGY="2x1x1")

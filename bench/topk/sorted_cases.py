@@ -16,7 +16,8 @@ SHAPES = {
     "routing": [(32768, 256, 8), (64, 256, 8), (4097, 160, 6)],
 }
 """Rows, width and `k`."""
-_WIDEST_FOR_CUB = 2**21
+_WIDEST_FOR_FLASHINFER = 2**21
+"""CUB's limit. Its other back end waits for CTAs that hold a whole row in shared memory, which 10^7 scores overfill."""
 _MOST_K_WITHOUT_SORT = 16
 """Up to here XLA has a kernel for wide rows."""
 
@@ -40,10 +41,11 @@ def top_k(use: str, rows: int, width: int, k: int) -> Case:
     graphed: dict[str, Call] = {
         "ours": lambda x: bridge.drop_in.topk(x, k),
         "torch": lambda x: torch.topk(x, k),
-        "FlashInfer": lambda x: _flashinfer(x, k, sorted=True),
-        "FlashInfer, deterministic": lambda x: _flashinfer(x, k, sorted=True, deterministic=True),
     }
-    if width <= _WIDEST_FOR_CUB:  # It uses that back end, often its fastest, only if it need not sort.
+    if width <= _WIDEST_FOR_FLASHINFER:
+        graphed["FlashInfer"] = lambda x: _flashinfer(x, k, sorted=True)
+        graphed["FlashInfer, deterministic"] = lambda x: _flashinfer(x, k, sorted=True, deterministic=True)
+        # It uses CUB, often its fastest back end, only if it need not sort.
         graphed["FlashInfer, then sorted"] = lambda x: _then_sorted(*_flashinfer(x, k))
     jitted: dict[str, Call] = {"ours, jax": lambda x: drop_in.top_k(x, k), "xla": lambda x: jax.lax.top_k(x, k)}
     task = Task(rows * (4 * width + 12 * k), graphed, check, jitted, xla_sorts=k > _MOST_K_WITHOUT_SORT)

@@ -21,7 +21,7 @@ def _applies(x: object, k: object, dim: object, *flags: object) -> bool:
         return False
     if not all(isinstance(flag, bool) for flag in flags) or x.layout != torch.strided or x.is_nested:
         return False
-    if not -x.ndim <= dim < x.ndim or not like.applies(_DTYPES.get(x.dtype, ""), x.shape[dim], k):
+    if not -x.ndim <= dim < x.ndim or not like.applies("torch", _DTYPES.get(x.dtype, ""), x.numel(), x.shape[dim], k):
         return False
     return not runtime.is_subclass(x) and x.stride(dim) == 1 and _has_kernels(x.device)
 

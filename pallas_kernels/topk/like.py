@@ -1,5 +1,6 @@
 """The op behind both drop-ins: a sorted top-k by the rule of `lax.top_k` or of `torch.topk`."""
 
+import math
 from typing import Literal
 
 import jax
@@ -18,6 +19,16 @@ from pallas_kernels.topk.rows import Results
 type Library = Literal["jax", "torch"]
 _INDICES = {"jax": "int32", "torch": "int64"}
 
+# Where the originals were measured to be as fast, on an H100.
+_SELECTIVE = 8
+_MOST_K_UNLESS_SELECTIVE = {"jax": 16, "torch": 1024}
+"""If over an eighth of a row is wanted, there is little to select and the better sort wins."""
+_NARROWEST_FOR_JAX = 8
+_SCANNED_BY_XLA = {"float32": 1025, "bfloat16": 2**16}
+"""From these widths XLA finds the best one or two in a single pass, and we need a second kernel."""
+_FEW_ROWS, _WIDE = 64, 2**17
+"""But it gives a row to one CTA, so that a few wide ones leave the GPU idle."""
+
 
 @arguments
 class TopKLike[A]:
@@ -27,9 +38,19 @@ class TopKLike[A]:
     largest: bool = True
 
 
-def applies(dtype_name: str, width: int, k: int) -> bool:
-    """Whether the kernels take a call. All others, the faulty ones too, are the original's to answer."""
-    return dtype_name in DTYPES and 1 <= k <= checks.MAX_K and k <= width <= launch.MAX_WIDTH
+def would_lose(library: Library, dtype_name: str, size: int, width: int, k: int) -> bool:
+    if k > _MOST_K_UNLESS_SELECTIVE[library] and width < _SELECTIVE * k:
+        return True
+    if library == "torch":
+        return False
+    is_scanned = k <= 2 and width >= _SCANNED_BY_XLA.get(dtype_name, math.inf)
+    return width < _NARROWEST_FOR_JAX or (is_scanned and (width < _WIDE or size > _FEW_ROWS * width))
+
+
+def applies(library: Library, dtype_name: str, size: int, width: int, k: int) -> bool:
+    """Whether the kernels take a call on `size` scores. All others, the faulty ones too, are the original's."""
+    is_possible = dtype_name in DTYPES and 1 <= k <= checks.MAX_K and k <= width <= launch.MAX_WIDTH
+    return is_possible and not would_lose(library, dtype_name, size, width, k)
 
 
 def _check(call: TopKLike[Buffer], out: tuple[Buffer, Buffer] | None) -> None:

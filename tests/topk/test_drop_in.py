@@ -31,11 +31,17 @@ CASES = [
 ]
 
 
+@pytest.fixture
+def even_if_slower(monkeypatch):
+    monkeypatch.setattr(like, "would_lose", lambda *_: False)
+
+
 def launches_kernels(function, *arguments):
     text = jax.jit(function).lower(*arguments).as_text()
     return ("mosaic_gpu" if ON_GPU else "python_cpu_callback") in text
 
 
+@pytest.mark.usefixtures("even_if_slower")
 @pytest.mark.parametrize(("shape", "k", "dtype"), CASES)
 @given(seed=st.integers(0, 10**6))
 def test_the_kernels_give_the_bits_of_lax_top_k(shape, k, dtype, seed):
@@ -50,11 +56,17 @@ def test_the_kernels_give_the_bits_of_lax_top_k(shape, k, dtype, seed):
 @pytest.mark.parametrize(
     ("shape", "dtype", "k", "axis", "is_ours"),
     [
-        ((250, 8), np.float32, 32, 0, True),
-        ((2, 250, 4), np.float32, np.int64(32), -2, True),
+        ((250, 8), np.float32, 31, 0, True),
+        ((2, 250, 4), np.float32, np.int64(31), -2, True),
+        ((8, 250), np.float32, 32, -1, False),
+        ((3, 7), np.float32, 1, -1, False),
+        ((3, 3001), np.float32, 2, -1, False),
+        ((3, 3001), BF16, 2, -1, True),
+        ((1, 2**17), np.float32, 1, -1, True),
+        ((65, 2**17), np.float32, 1, -1, False),
         ((0, 9), np.float32, 2, -1, False),
         ((3, 9), np.float32, 0, -1, False),
-        ((5000,), BF16, 4097, -1, False),
+        ((40000,), BF16, 4097, -1, False),
         ((3, 9), np.uint8, 2, -1, False),
         ((3, 9), np.uint32, 2, 0, False),
         ((3, 9), np.bool_, 2, -1, False),
@@ -82,7 +94,7 @@ def test_the_signature_and_the_derivatives_of_lax_top_k():
         return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
 
     def derivatives(top_k):
-        loss = lambda x: (top_k(x, 32)[0] ** 3).cumsum(-1).sum()  # noqa: E731
+        loss = lambda x: (top_k(x, 31)[0] ** 3).cumsum(-1).sum()  # noqa: E731
         second = jax.jit(lambda x: jax.jvp(jax.vmap(jax.grad(loss)), (x,), (x,)))
         return second(np.random.default_rng(0).integers(-9, 9, (8, 250)).astype(np.float32))
 
@@ -90,6 +102,7 @@ def test_the_signature_and_the_derivatives_of_lax_top_k():
     assert_same(derivatives(drop_in.top_k), derivatives(lax.top_k))
 
 
+@pytest.mark.usefixtures("even_if_slower")
 @pytest.mark.parametrize(("shape", "k", "dtype", "largest"), [(*x, i % 2 == 0) for i, x in enumerate(CASES)])
 @given(seed=st.integers(0, 10**6))
 def test_the_kernels_give_the_values_of_torch_topk(shape, k, dtype, largest, seed):
@@ -121,7 +134,8 @@ def distinct(*shape, dtype=torch.float32):
         (lambda: distinct(2, 200)._neg_view(), 8, -1, False),
         (lambda: distinct(2, 200), 0, -1, False),
         (lambda: distinct(0, 200), 8, -1, False),
-        (lambda: distinct(5000), 4097, 0, False),
+        (lambda: distinct(40000), 4097, 0, False),
+        (lambda: distinct(5000), 1025, 0, False),
         (lambda: distinct(), 1, 0, False),
     ],
 )
