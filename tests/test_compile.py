@@ -68,4 +68,5 @@ def test_a_jitted_op_is_nothing_but_its_kernels(name):
     function, *arguments = (CASES | IN_TILES)[name]
     with dispatch.targeting(H100, interpreted=False), unstable.lowering_for(H100.capability, H100.shared_bytes):
         program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-    assert set(re.findall(r"= \"?stablehlo\.(\w+)", program)) - {"optimization_barrier"} == {"custom_call"}
+    barriers = {"optimization_barrier"} if "output_operand_alias<" in program else set()  # Round what is updated.
+    assert set(re.findall(r"= \"?stablehlo\.(\w+)", program)) == {"custom_call"} | barriers
