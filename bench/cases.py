@@ -7,6 +7,8 @@ from typing import Any
 from bench import cliffs, growth, inputs
 from bench.blocks import cases as blocks
 from bench.fp4 import writer
+from bench.fp8 import cases as fp8
+from bench.fp8 import writer as fp8_writer
 from bench.indexer import cases as indexer
 from bench.indexer import prefill, strongest
 from bench.kda import cases as kda
@@ -20,6 +22,12 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "dense layer, by data": strongest.by_data,
     "dense layer, apart": strongest.apart,
     "dense prefill": prefill.dense,
+    "fp8 decode": fp8.decode,
+    "fp8 decode, ragged": fp8.ragged_decode,
+    "fp8 prefill": fp8.prefill,
+    "fp8 prefill, ragged": fp8.ragged_prefill,
+    "fp8 store": fp8_writer.store,
+    "fp8 queries": fp8_writer.queries,
     "fp4": indexer.fp4,
     "ragged": indexer.ragged,
     "prefill": prefill.one_request,
@@ -66,6 +74,12 @@ def all_cases() -> list[Key]:
     for heads, drafts in ((32, 1), (64, 2)):
         cases += grid("dense layer, apart", heads=[heads], drafts=[drafts], requests=(1, 32), context=contexts[::2])
     cases += grid("dense prefill", heads=(32, 64), context=(4096, 8192, 32768, 131072))
+    cases += grid("fp8 decode", heads=(32, 64), drafts=(1, 2), requests=(1, 32, 128), context=contexts)
+    cases += grid("fp8 decode, ragged", heads=(32, 64), drafts=(1, 4), requests=(5, 70), longest=(20000, 200000))
+    cases += grid("fp8 prefill", heads=(32, 64), context=(4096, 8192, 32768, 131072))
+    cases += grid("fp8 prefill, ragged", heads=(32, 64), requests=(3, 40), longest=(10000, 100000))
+    cases += grid("fp8 store", model=fp8_writer.KEY_OPTIONS, tokens=(1, 32, 700, 65536))
+    cases += grid("fp8 queries", model=fp8_writer.QUERY_OPTIONS, rows=(1, 32, 4096))
     for heads, (rows, requests) in itertools.product((32, 64), ((1, 1), (4, 4), (4, 1), (32, 32))):
         cases += grid("fp4", heads=[heads], rows=[rows], requests=[requests], context=(4096, 16384, 131072, 200000))
     for rows, requests, context in ((8, 8, 131072), (48, 8, 131072), (15, 3, 50000)):

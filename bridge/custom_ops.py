@@ -3,6 +3,7 @@
 A schema follows from the function's signature. A record becomes its class's name and its members, and an argument
 that may be a number or a tensor becomes two. The default overload returns new tensors, and `.out` fills given ones.
 Arguments that an op gains after its first release come last of all, with their defaults, so that older calls still fit.
+So a cache of any format is its first array, with `cache_kind` and `cache_scales` among those.
 """
 
 import dataclasses
@@ -19,10 +20,11 @@ import torch
 from pallas_kernels.bridge import arguments, runtime
 from pallas_kernels.gpu.buffer import span
 from pallas_kernels.op import Op, returned
-from pallas_kernels.records import Selection
+from pallas_kernels.records import Fp8Cache, Keys, Selection
 
 _library = torch.library.Library("pallas_kernels", "DEF")
 _TYPES: dict[Any, str] = {torch.Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_CACHE_PARTS = {"cache_kind": "fp4", "cache_scales": None}
 
 
 def _alternatives(annotation: Any) -> list[Any]:
@@ -45,6 +47,8 @@ class _Argument:
     def of(cls, parameter: inspect.Parameter) -> "_Argument":
         name, kinds = parameter.name, _alternatives(parameter.annotation)
         optional, kinds = "?" * (types.NoneType in kinds), [x for x in kinds if x is not types.NoneType]
+        if isinstance(kinds[0], typing.TypeVar):  # A `KeyCache`.
+            return cls(name, ((name, "Tensor"),), {})
         if dataclasses.is_dataclass(kinds[0]):
             fields = [field for kind in kinds for field in dataclasses.fields(kind)]
             members = {x.name: _TYPES.get(x.type, "SymInt") if x.metadata else "Tensor" for x in fields}
@@ -72,6 +76,24 @@ class _Argument:
         members = dict(zip((part for part, _ in self.parts[1:]), rest, strict=True))
         kind = self.records[first]
         return kind(*(members[f"{self.name}_{field.name}"] for field in dataclasses.fields(kind)))
+
+
+def _cache_in_parts(cache: Any) -> dict[str, Any]:
+    if not isinstance(cache, Fp8Cache | Keys):
+        return _CACHE_PARTS
+    first, scales = (cache.pages, None) if isinstance(cache, Fp8Cache) else (cache.values, cache.scales)
+    return dict(cache=first, cache_kind=type(cache).__name__, cache_scales=scales)
+
+
+def _with_whole_cache(cache: Any, cache_kind: str, cache_scales: Any, **others: Any) -> dict[str, Any]:
+    kinds = {"fp4": cache, "Fp8Cache": Fp8Cache(cache), "Keys": Keys(cache, cache_scales)}
+    if cache_kind not in kinds:
+        raise ValueError(f"cache_kind must be {' or '.join(map(repr, kinds))}, got {cache_kind!r}")
+    return others | dict(cache=kinds[cache_kind])
+
+
+def _with_default(name: str, x: str | int | None) -> str:
+    return f"Tensor? {name}=None" if x is None else f'str {name}="{x}"' if isinstance(x, str) else f"SymInt {name}={x}"
 
 
 def _leaves(results: Any) -> list[Any]:
@@ -110,8 +132,8 @@ class CustomOp:
     arguments: tuple[_Argument, ...]
     results: int
     """The most tensors that it makes. Those that a call lacks are empty."""
-    later: dict[str, str | None]
-    """The optional tensors and the strings that it has gained, with their defaults."""
+    later: dict[str, str | int | None]
+    """The optional tensors, strings and integers that it has gained, with their defaults."""
 
     def schema(self, into: bool) -> str:
         parts = [(part, kind, x.name == self.op.updates) for x in self.arguments for part, kind in x.parts]
@@ -119,10 +141,12 @@ class CustomOp:
         typed = [
             f"{kind.replace('Tensor', f'Tensor(a{i}!)') if written else kind} {part}"
             for i, (part, kind, written) in enumerate(parts)
-        ] + [f"Tensor? {name}=None" if x is None else f'str {name}="{x}"' for name, x in self.later.items()]
+        ] + [_with_default(name, x) for name, x in self.later.items()]
         return f"({', '.join(typed)}) -> ({', '.join(['Tensor'] * self.results * (not into))})"
 
     def flatten(self, given: dict[str, Any]) -> list[Any]:
+        if "cache_kind" in self.later:
+            given = given | _cache_in_parts(given["cache"])
         flat = [part for x in self.arguments for part in x.flatten(given[x.name])]
         out = [] if given["out"] is None else _leaves(given["out"])
         return flat + (out + [None] * (self.results - len(out)) if out else []) + [given[name] for name in self.later]
@@ -131,7 +155,8 @@ class CustomOp:
         remaining = iter(flat)
         given = {x.name: x.rebuild(remaining) for x in self.arguments}
         out = [next(remaining) for _ in range(self.results * into)]
-        return given | {name: next(remaining, default) for name, default in self.later.items()}, out
+        given |= {name: next(remaining, default) for name, default in self.later.items()}
+        return _with_whole_cache(**given) if "cache_kind" in given else given, out
 
     def _returned(self, tensors: list[torch.Tensor]) -> Any:
         tensors += [tensors[0].new_empty(0) for _ in range(self.results - len(tensors))]
@@ -164,7 +189,7 @@ def register(
     op: Op, function: Callable[..., Any], parameters: Sequence[inspect.Parameter], results: int, later: tuple[str, ...]
 ) -> None:
     kept = tuple(_Argument.of(x) for x in parameters if x.name not in ("out", *later))
-    defaults = {x.name: x.default for x in parameters}
+    defaults = {x.name: x.default for x in parameters} | _CACHE_PARTS
     custom = REGISTRY[op.name] = CustomOp(op, function, kept, results, {name: defaults[name] for name in later})
     for into in [False] + [True] * any(x.name == "out" for x in parameters):
         name = op.name + ".out" * into

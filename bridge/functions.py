@@ -36,7 +36,7 @@ def mirrors[F: Callable[..., object]](
 
     Args:
         results: The most new tensors that a call returns.
-        later: Optional tensors and strings that the first release lacked, oldest first.
+        later: Optional tensors, strings and integers that the first release lacked, oldest first.
     """
 
     def complete(function: F) -> F:

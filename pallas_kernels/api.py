@@ -4,8 +4,11 @@ from pallas_kernels import drop_in as drop_in
 from pallas_kernels.blocks.api import block_scores, local_best_blocks, merge_best_blocks, select_blocks
 from pallas_kernels.dispatch import default_implementation
 from pallas_kernels.fp4.api import dequantize_fp4, fp4_scores, prepare_fp4_queries, quantize_fp4, store_fp4_keys
+from pallas_kernels.fp8.api import prepare_fp8_queries, store_fp8_keys
 from pallas_kernels.indexer.api import (
     best_candidates,
+    expand_pooled,
+    index_scores,
     keep_tails,
     scratch_bytes,
     select_and_publish,
@@ -14,35 +17,47 @@ from pallas_kernels.indexer.api import (
 )
 from pallas_kernels.kda.api import kda_commit, kda_decode, kda_verify
 from pallas_kernels.records import (
+    Fp8Cache,
     KdaRing,
     KdaSnapshots,
     KdaState,
     KdaWeights,
+    Keys,
+    LayerNorm,
+    LeadingRope,
     PageTable,
     RmsNorm,
     Rope,
     Selection,
     SlotList,
+    Span,
     TokenTable,
 )
 from pallas_kernels.topk.api import top_k
 
 __all__ = [
+    "Fp8Cache",
     "KdaRing",
     "KdaSnapshots",
     "KdaState",
     "KdaWeights",
+    "Keys",
+    "LayerNorm",
+    "LeadingRope",
     "PageTable",
     "RmsNorm",
     "Rope",
     "Selection",
     "SlotList",
+    "Span",
     "TokenTable",
     "best_candidates",
     "block_scores",
     "default_implementation",
     "dequantize_fp4",
+    "expand_pooled",
     "fp4_scores",
+    "index_scores",
     "kda_commit",
     "kda_decode",
     "kda_verify",
@@ -50,6 +65,7 @@ __all__ = [
     "local_best_blocks",
     "merge_best_blocks",
     "prepare_fp4_queries",
+    "prepare_fp8_queries",
     "quantize_fp4",
     "scratch_bytes",
     "select_and_publish",
@@ -57,5 +73,6 @@ __all__ = [
     "select_dense",
     "select_from_candidates",
     "store_fp4_keys",
+    "store_fp8_keys",
     "top_k",
 ]

@@ -94,6 +94,12 @@ def run[Call](op: Op[Call], arguments: Call, implementation: Implementation) -> 
     return call(op, implementation, **vars(arguments))
 
 
+def run_without_gradient[Call](op: Op[Call], arguments: Call, implementation: Implementation) -> Any:
+    """For an op that quantises, since no gradient flows through rounding."""
+    given = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, vars(arguments))
+    return call(op, implementation, **given)
+
+
 @dataclasses.dataclass(frozen=True)
 class Frontend:
     """JAX's `op.Frontend`."""

@@ -62,7 +62,51 @@ class SlotList[A]:
     ratio: int = static(default=1)
 
 
-type Table[A] = PageTable[A] | TokenTable[A] | SlotList[A]
+@pytree
+class Span[A]:
+    """Maps a row's key `j` to `slot = starts[row] + j`, for a cache that has each request's keys in one run.
+
+    Attributes:
+        starts: int32 or int64 `[rows]`. A row whose start is negative sees nothing.
+        capacity: The most keys that a row sees. Scratch grows with it.
+        ratio: Tokens per key. Only `positions=` is affected by it.
+    """
+
+    starts: A
+    capacity: int = static()
+    ratio: int = static(default=1)
+
+
+type Table[A] = PageTable[A] | TokenTable[A] | SlotList[A] | Span[A]
+
+
+@pytree
+class Fp8Cache[A]:
+    """A paged cache of FP8 keys, as DeepSeek-V3.2, V4 and GLM-5 have in SGLang and vLLM.
+
+    Attributes:
+        pages: uint8 `[pages, 132 * P]` or its `[pages, P, 1, 132]` view, perhaps behind a layer axis. A page is `P`
+            keys of 128 e4m3 values, and then their `P` float32 scales.
+    """
+
+    pages: A
+
+
+@pytree
+class Keys[A]:
+    """A cache that is a plain array of keys. Both members may have a leading layer axis.
+
+    Attributes:
+        values: bfloat16 or float8_e4m3fn `[slots, 128]`.
+        scales: float32 `[slots]`, by which the keys' scores are multiplied.
+    """
+
+    values: A
+    scales: A | None = None
+
+
+type KeyCache[A] = A | Fp8Cache[A] | Keys[A]
+"""A bare array is an FP4 cache."""
 
 
 @pytree
@@ -78,6 +122,30 @@ class Rope[A]:
     table: A
     positions: A
     ratio: int = static(default=1)
+
+
+@pytree
+class LeadingRope[A]:
+    """Turns the first 64 elements of each vector, in pairs `(a, b)`, to `(a cos - b sin, a sin + b cos)`.
+
+    Attributes:
+        table: floats `[positions, 64]`: 32 cosines, and then 32 sines.
+        positions: int32 or int64; each token's position. One outside the table takes its nearest row.
+        interleaved: The pairs are `(2 i, 2 i + 1)`, as in GLM-5, and not DeepSeek-V3.2's `(i, i + 32)`.
+    """
+
+    table: A
+    positions: A
+    interleaved: bool = static(default=False)
+
+
+@pytree
+class LayerNorm[A]:
+    """`weight * (x - mean(x)) * rsqrt(variance(x) + eps) + bias` in float32, with floating-point `[128]` members."""
+
+    weight: A
+    bias: A | None = None
+    eps: float = static(default=1e-6)
 
 
 @pytree

@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import jax
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
@@ -44,13 +43,18 @@ class Stretch(NamedTuple):
     stop: Value
 
 
+type Fold[T] = Callable[[Callable[[Stretch, T], T], T], T]
+"""`fold(work, carry)` runs `carry = work(stretch, carry)` for each of a worker's stretches."""
+
+
 class Crew(NamedTuple):
-    """All warps of a CTA."""
+    """All warps of a CTA, or of one of its warpgroups."""
 
     warps: int
     warp: Value
     sums: Shared
     """A word for each."""
+    sync: Callable[[], object] = lanes.sync_cta
 
     @classmethod
     def of(cls, cta: Cta, threads: int) -> "Crew":
@@ -95,9 +99,31 @@ class Schedule:
         self, thread: Value, worker: Value, workers: int, crew: Crew | None = None
     ) -> Callable[[Callable[[Stretch], None]], None]:
         """A decorator, which runs its function for each stretch that falls to a worker."""
+        fold = self.fold(thread, worker, workers, crew)
+        return lambda work: fold(lambda stretch, _: work(stretch), None)
+
+    def fold[T](self, thread: Value, worker: Value, workers: int, crew: Crew | None = None) -> Fold[T]:
+        """`for_each_stretch`, with a carry."""
         lane, share_of = thread & 31, functools.partial(_Share.of, worker, workers)
         start = self._start_together(lane, share_of, crew) if crew else self._start_alone(lane, share_of)
         return functools.partial(self._walk, lane, *start)
+
+    def fold_row_by_row[T](self, worker: Value, workers: int) -> Fold[T]:
+        """`fold` for Pallas's interpreter, which has no warps."""
+
+        def add_row(row: Value, total: Value) -> Value:
+            return total + self._cost(row, self.job(row))
+
+        share = _Share.of(worker, workers, lanes.repeat(0, self.rows, 1, add_row, lanes.ZERO))
+
+        def fold(work: Callable[[Stretch, T], T], carry: T) -> T:
+            def visit(row: Value, state: tuple[Value, T]) -> tuple[Value, T]:
+                (position, carry), job = state, self.job(row)
+                return position + self._cost(row, job), self._visit(share, row, position + self.gap, job, work, carry)
+
+            return lanes.repeat(0, self.rows, 1, visit, (lanes.ZERO, carry))[1]
+
+        return fold
 
     def _cost(self, row: Value, job: Job) -> Value:
         places = self.chunks(job.length) if job.effort is None else self.chunks(job.length) * job.effort
@@ -126,7 +152,7 @@ class Schedule:
 
         def compare_notes() -> tuple[_Share, _Walk]:
             crew.sums.store(crew.warp, mine, where=lane == 0)
-            lanes.sync_cta()  # Every span's sum is there.
+            crew.sync()  # Every span's sum is there.
             sums = lanes.pick(lane < crew.warps, crew.sums.load(lanes.least(lane, crew.warps - 1))[0], 0)
             ends = lanes.warp_scan(sums)
             share = share_of(lanes.shuffle(ends, 31))
@@ -135,30 +161,37 @@ class Schedule:
 
         return lax.cond(are_many, compare_notes, lambda: (share_of(mine), _Walk(lanes.ZERO, lanes.ZERO, jobs)))
 
-    def _walk(self, lane: Value, share: _Share, start: _Walk, work: Callable[[Stretch], None]) -> None:
+    def _visit[T](
+        self, share: _Share, row: Value, start: Value, job: Job, work: Callable[[Stretch, T], T], carry: T
+    ) -> T:
+        """For a row whose first chunk is at `start` on the line."""
+        first, stop = lanes.greatest(share.begin - start, 0), share.end - start
+        if job.effort is not None:  # A chunk goes to the worker that has its first place.
+            first, stop = (lanes.divide_up(x, job.effort) for x in (first, lanes.greatest(stop, 0)))
+        stop = lanes.least(stop, self.chunks(job.length))
+        return lax.cond(first < stop, lambda: work(Stretch(row, job.length, first, stop), carry), lambda: carry)
+
+    def _walk[T](self, lane: Value, share: _Share, start: _Walk, work: Callable[[Stretch, T], T], carry: T) -> T:
         begin, end = share
 
         def is_unfinished(walk: _Walk) -> Value:
             return (walk.position < end) & (begin < end) & (walk.first_row < self.rows)
 
-        def visit_rows(walk: _Walk) -> _Walk:
+        def visit_rows(state: tuple[_Walk, T]) -> tuple[_Walk, T]:
+            walk, carry = state
             costs = self._cost(walk.first_row + lane, walk.jobs)
             ends = walk.position + lanes.warp_scan(costs)
             starts = ends - costs + self.gap
             reached = lanes.warp_count((walk.first_row + lane < self.rows) & (starts < end))
 
-            @lanes.for_each(lanes.warp_count(ends <= begin), reached)
-            def _(i: Value) -> None:
+            def visit(i: Value, carry: T) -> T:
                 start, job = jax.tree.map(lambda x: lanes.shuffle(x, i), (starts, walk.jobs))
-                first, stop = lanes.greatest(begin - start, 0), end - start
-                if job.effort is not None:  # A chunk goes to the worker that has its first place.
-                    first, stop = lanes.divide_up(first, job.effort), lanes.divide_up(stop, job.effort)
-                stop = lanes.least(stop, self.chunks(job.length))
-                pl.when(first < stop)(lambda: work(Stretch(walk.first_row + i, job.length, first, stop)))
+                return self._visit(share, walk.first_row + i, start, job, work, carry)
 
-            walk = _Walk(walk.first_row + 32, lanes.shuffle(ends, 31), walk.jobs)
+            carry = lanes.repeat(lanes.warp_count(ends <= begin), reached, 1, visit, carry)
+            on = _Walk(walk.first_row + 32, lanes.shuffle(ends, 31), walk.jobs)
             return lax.cond(
-                is_unfinished(walk), lambda: walk._replace(jobs=self.job(walk.first_row + lane)), lambda: walk
-            )
+                is_unfinished(on), lambda: on._replace(jobs=self.job(on.first_row + lane)), lambda: on
+            ), carry
 
-        lax.while_loop(is_unfinished, visit_rows, start)
+        return lax.while_loop(lambda state: is_unfinished(state[0]), visit_rows, (start, carry))[1]

@@ -1,4 +1,4 @@
-"""Page tables, token tables and slot lists: their checks on the host, and how a kernel reads them."""
+"""Page tables, token tables, slot lists and spans: their checks on the host, and how a kernel reads them."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from pallas_kernels.gpu.buffer import Buffer, Size, elementwise
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree
-from pallas_kernels.records import PagedTokenTable, PageTable, SlotList, Table, TokenTable
+from pallas_kernels.records import PagedTokenTable, PageTable, SlotList, Span, Table, TokenTable
 
 AXES = axes.vectors("table.requests", "table.starts")
 
@@ -22,16 +22,25 @@ class _PassedSlotList(SlotList[Buffer]):
     capacity: int | None = None
 
 
+@pytree
+class _PassedSpan(Span[Buffer]):
+    """Likewise."""
+
+    capacity: int = 0
+
+
 def operand(table: Table[Buffer]) -> Table[Global]:
     """The form in which a kernel takes a table."""
     if isinstance(table, SlotList):
         table = _PassedSlotList(table.slots, table.starts, Size(capacity(table)), table.ratio)
+    elif isinstance(table, Span):
+        table = _PassedSpan(table.starts, Size(table.capacity), table.ratio)
     return elementwise(table)
 
 
 def by_row(table: Table[Global]) -> str:
     """The member that has an element for each row."""
-    if isinstance(table, SlotList):
+    if isinstance(table, SlotList | Span):
         return "starts"
     return "requests" if table.requests is not None else "pages" if isinstance(table, PageTable) else "slots"
 
@@ -46,7 +55,7 @@ def prefetch_lines(table: Table[Global], thread: Value) -> None:
         lines.at(thread).prefetch(where=thread < lines.shape[0])
 
 
-def entries[A](table: Table[A]) -> A:
+def entries[A](table: PageTable[A] | TokenTable[A]) -> A:
     return table.pages if isinstance(table, PageTable) else table.slots
 
 
@@ -56,6 +65,8 @@ def capacity(table: Table[Buffer]) -> int: ...
 def capacity(table: Table[Global]) -> Value: ...
 def capacity(table: Table[Global]) -> Value:
     """How many keys a line of the table can address."""
+    if isinstance(table, Span):
+        return table.capacity
     if isinstance(table, SlotList):
         return max(table.slots.shape[0], 1) if table.capacity is None else table.capacity
     width = entries(table).shape[1]
@@ -65,9 +76,15 @@ def capacity(table: Table[Global]) -> Value:
 
 
 def check(table: Table[Buffer], rows: int) -> None:
-    if not isinstance(table, PageTable | TokenTable | SlotList):
-        raise TypeError("table must be a PageTable or a TokenTable or a SlotList; wrap a bare array in one of them")
+    if not isinstance(table, PageTable | TokenTable | SlotList | Span):
+        raise TypeError(
+            "table must be a PageTable or a TokenTable or a SlotList or a Span; wrap a bare array in one of them"
+        )
     checks.integer("table.ratio", table.ratio, 1, 128)
+    if isinstance(table, Span):
+        checks.array("table.starts", table.starts, checks.INDEX, rows)
+        checks.integer("table.capacity", table.capacity, 1, checks.MAX_WIDTH)
+        return
     if isinstance(table, SlotList):
         checks.array("table.slots", table.slots, checks.INDEX, "keys")
         checks.array("table.starts", table.starts, checks.INDEX, rows)
@@ -90,9 +107,13 @@ class Line:
     table: Table[Global]
     entries: Global
     exists: Value
+    start: Value = -1
+    """Of a span, which has no other entry."""
 
     @classmethod
     def of(cls, table: Table[Global], row: Value, where: Value = True) -> "Line":
+        if isinstance(table, Span):
+            return cls(table, table.starts, where, table.starts.integer(row, where=where))
         if isinstance(table, SlotList):
             start = table.starts.integer(row, where=where)
             return cls(table, table.slots.run(start, table.slots.shape[0] - start), start >= 0)
@@ -104,6 +125,8 @@ class Line:
     def fetch(self, position: Value, where: Value) -> Value:
         """The entry for a position within the capacity; -1 where there is none."""
         table = self.table
+        if isinstance(table, Span):
+            return lanes.pick(where, self.start, -1)
         if isinstance(table, SlotList):
             return self.entries.integer(position, where=where & self.exists & (position < self.entries.shape[0]))
         if isinstance(table, PagedTokenTable):
@@ -114,6 +137,8 @@ class Line:
 
     def slot(self, position: Value, entry: Value) -> Value:
         """The slot that `entry` gives the position; -1 if it is negative or would not fit an int32."""
+        if isinstance(self.table, Span):
+            return lanes.pick(lanes.below(entry, lanes.INT_MAX - checks.MAX_WIDTH), entry + position, -1)
         if isinstance(self.table, SlotList):
             return lanes.pick(lanes.below(entry, lanes.INT_MAX), entry, -1)
         if isinstance(self.table, PagedTokenTable):

@@ -4,9 +4,13 @@ They take the public functions' arguments, less `implementation`, and do not che
 """
 
 from pallas_kernels.reference.blocks import block_scores, local_best_blocks, merge_best_blocks, select_blocks
-from pallas_kernels.reference.fp4 import dequantize_fp4, fp4_scores
+from pallas_kernels.reference.fp4 import dequantize_fp4
+from pallas_kernels.reference.fp8 import prepare_fp8_queries, store_fp8_keys
 from pallas_kernels.reference.indexer import (
     best_candidates,
+    expand_pooled,
+    fp4_scores,
+    index_scores,
     keep_tails,
     select_and_publish,
     select_dense,
@@ -20,7 +24,9 @@ __all__ = [
     "best_candidates",
     "block_scores",
     "dequantize_fp4",
+    "expand_pooled",
     "fp4_scores",
+    "index_scores",
     "kda_commit",
     "kda_decode",
     "kda_verify",
@@ -28,11 +34,13 @@ __all__ = [
     "local_best_blocks",
     "merge_best_blocks",
     "prepare_fp4_queries",
+    "prepare_fp8_queries",
     "quantize_fp4",
     "select_and_publish",
     "select_blocks",
     "select_dense",
     "select_from_candidates",
     "store_fp4_keys",
+    "store_fp8_keys",
     "top_k",
 ]

@@ -1,4 +1,4 @@
-"""The three indexer layers, and the source layer's choice of blocks."""
+"""Scoring, the three indexer layers, and the source layer's choice of blocks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,55 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.records import Selection, Table
-from pallas_kernels.reference import fp4, tables
-from pallas_kernels.reference.topk import best, ordinals
+from pallas_kernels.records import Fp8Cache, KeyCache, Keys, Selection, Table
+from pallas_kernels.reference import fp4, fp8, tables
+from pallas_kernels.reference.topk import best, ordinals, shifted
 
-_BY_ROW = "q", "q_scales", "weights", "candidates"
+_BY_ROW = "q", "q_scales", "weights", "candidates", "offsets"
+
+
+def _candidate_positions(candidates: jax.Array, lengths: jax.Array) -> jax.Array:
+    """The position of each compact column; -1 where it is not visible."""
+    blocks = candidates[:, :, None]
+    positions = 8 * blocks + jnp.arange(8, dtype=jnp.int32)
+    visible = (blocks >= 0) & (blocks < 2**27) & (positions < lengths[:, None, None])
+    return jnp.where(visible, positions, -1).astype(jnp.int32).reshape(candidates.shape[0], 8 * candidates.shape[1])
+
+
+def _dense_positions(table: Table[jax.Array], lengths: jax.Array) -> jax.Array:
+    positions = jnp.arange(tables.capacity(table), dtype=jnp.int32)
+    return jnp.where(positions < lengths[:, None], positions, -1)
+
+
+def _scores_at(
+    q: jax.Array, weights: jax.Array, cache: KeyCache[jax.Array], slots: jax.Array, layer: int | jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    if isinstance(cache, Fp8Cache | Keys):
+        return fp8.scores_at(q, weights, cache, slots, layer)
+    return fp4.scores_at(q, weights, cache, slots, layer)
+
+
+def index_scores(
+    q: jax.Array,
+    weights: jax.Array,
+    cache: KeyCache[jax.Array],
+    table: Table[jax.Array],
+    lengths: jax.Array | None = None,
+    *,
+    candidates: jax.Array | None = None,
+    fill: bool = True,
+    positions: jax.Array | None = None,
+    layer: int | jax.Array | None = None,
+    rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
+) -> jax.Array:
+    lengths = tables.visible_keys(table, lengths, positions)
+    seen = _dense_positions(table, lengths) if candidates is None else _candidate_positions(candidates, lengths)
+    return _scores_at(fp4.queries(q, q_scales), weights, cache, tables.slots_of(table, seen), layer)[0]
+
+
+fp4_scores = index_scores
 
 
 def _publish(order: jax.Array, lengths: jax.Array, count: int) -> jax.Array:
@@ -29,14 +73,16 @@ def best_candidates(scores: jax.Array, lengths: jax.Array, *, num_candidates: in
 def _select(
     q: jax.Array,
     weights: jax.Array,
-    cache: jax.Array,
+    cache: KeyCache[jax.Array],
     table: Table[jax.Array],
     seen: jax.Array,
     k: int,
     layer: int | jax.Array | None,
+    kept: jax.Array | bool = False,
 ) -> tuple[Selection[jax.Array], jax.Array]:
     """The best of the ascending positions `seen`, and the ordinals of them all."""
-    order = ordinals(*fp4.scores_at(q, weights, cache, tables.slots_of(table, seen), layer))
+    scores, exist = _scores_at(q, weights, cache, tables.slots_of(table, seen), layer)
+    order = ordinals(jnp.where(kept, jnp.inf, scores), exist)
     columns = best(order, k)
     positions = jnp.where(columns >= 0, jnp.take_along_axis(seen, columns, 1), -1)
     return Selection(positions, tables.slots_of(table, positions)), order
@@ -45,11 +91,14 @@ def _select(
 def select_dense(
     q: jax.Array,
     weights: jax.Array,
-    cache: jax.Array,
+    cache: KeyCache[jax.Array],
     table: Table[jax.Array],
     lengths: jax.Array | None = None,
     *,
     k: int = 512,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    offsets: jax.Array | None = None,
     positions: jax.Array | None = None,
     layer: int | jax.Array | None = None,
     rows_per_request: int = 1,
@@ -58,13 +107,16 @@ def select_dense(
     memory_budget: int | None = None,
 ) -> Selection[jax.Array]:
     lengths = tables.visible_keys(table, lengths, positions)
-    return _select(fp4.queries(q, q_scales), weights, cache, table, fp4.dense_positions(table, lengths), k, layer)[0]
+    seen = _dense_positions(table, lengths)
+    kept = (seen < keep_first) | (seen >= lengths[:, None] - keep_last)
+    chosen, _ = _select(fp4.queries(q, q_scales), weights, cache, table, seen, k, layer, kept)
+    return Selection(shifted(chosen.positions, offsets), chosen.slots)
 
 
 def select_and_publish(
     q: jax.Array,
     weights: jax.Array,
-    cache: jax.Array,
+    cache: KeyCache[jax.Array],
     table: Table[jax.Array],
     lengths: jax.Array | None = None,
     *,
@@ -79,7 +131,7 @@ def select_and_publish(
 ) -> tuple[Selection[jax.Array], jax.Array]:
     lengths = tables.visible_keys(table, lengths, positions)
     selection, order = _select(
-        fp4.queries(q, q_scales), weights, cache, table, fp4.dense_positions(table, lengths), k, layer
+        fp4.queries(q, q_scales), weights, cache, table, _dense_positions(table, lengths), k, layer
     )
     return selection, _publish(order, lengths, num_candidates)
 
@@ -87,7 +139,7 @@ def select_and_publish(
 def select_from_candidates(
     q: jax.Array,
     weights: jax.Array,
-    cache: jax.Array,
+    cache: KeyCache[jax.Array],
     table: Table[jax.Array],
     lengths: jax.Array | None = None,
     candidates: jax.Array | None = None,
@@ -104,7 +156,7 @@ def select_from_candidates(
     assert candidates is not None
     blocks = jnp.sort(candidates)
     blocks = blocks.at[:, 1:].set(jnp.where(blocks[:, 1:] == blocks[:, :-1], -1, blocks[:, 1:]))
-    seen = fp4.candidate_positions(blocks, tables.visible_keys(table, lengths, positions))
+    seen = _candidate_positions(blocks, tables.visible_keys(table, lengths, positions))
     return _select(fp4.queries(q, q_scales), weights, cache, table, seen, k, layer)[0]
 
 
@@ -138,3 +190,22 @@ def keep_tails(candidates: jax.Array, row_starts: jax.Array, tail_starts: jax.Ar
     exists = inside & (row_starts[request] <= source) & (source < len(candidates))
     kept = jnp.where(exists[:, None] & (len(row_starts) > 1), jnp.asarray(candidates)[source], -1)
     return jnp.clip(kept, -(2**31), 2**31 - 1).astype(jnp.int32)
+
+
+def expand_pooled(
+    picks: jax.Array,
+    lengths: jax.Array,
+    *,
+    pool_size: int,
+    table: Table[jax.Array] | None = None,
+    offsets: jax.Array | None = None,
+) -> jax.Array:
+    k, column = picks.shape[1], jnp.arange((picks.shape[1] + 1) * pool_size - 1)
+    lengths = jnp.clip(lengths, 0, 2**31 - 1 if table is None else tables.capacity(table)).astype(jnp.int32)[:, None]
+    pools, listed = lengths // pool_size, (picks >= 0).sum(1, keepdims=True)
+    picked = jnp.asarray(picks)[:, jnp.minimum(column // pool_size, k - 1)]
+    is_pooled = (column < listed * pool_size) & (picked >= 0) & (picked < pools)
+    is_open = (column // pool_size == listed) & (column % pool_size < lengths % pool_size)
+    tokens = jnp.where(is_open, pools, picked) * pool_size + column % pool_size
+    tokens = jnp.where(is_pooled | is_open, tokens, -1).astype(jnp.int32)
+    return shifted(tokens, offsets) if table is None else tables.slots_of(table, tokens)

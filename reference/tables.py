@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.records import PageTable, SlotList, Table
+from pallas_kernels.records import PageTable, SlotList, Span, Table
 
 
 def capacity(table: Table[jax.Array]) -> int:
+    if isinstance(table, Span):
+        return int(table.capacity)
     if isinstance(table, SlotList):
         return int(table.capacity or max(len(table.slots), 1))
     if isinstance(table, PageTable):
@@ -20,6 +22,10 @@ def capacity(table: Table[jax.Array]) -> int:
 
 def slots_of(table: Table[jax.Array], positions: jax.Array) -> jax.Array:
     """The slots of positions `[rows, n]` within the capacity; -1 for a negative position or an unusable entry."""
+    if isinstance(table, Span):
+        starts = jnp.asarray(table.starts)[:, None]
+        usable = (positions >= 0) & (starts >= 0) & (starts < 2**31 - 1 - 2**21)  # So that every sum fits an int32.
+        return jnp.where(usable, starts + positions, -1).astype(jnp.int32)
     if isinstance(table, SlotList):
         starts = jnp.asarray(table.starts)[:, None]
         usable = (positions >= 0) & (starts >= 0) & (positions < len(table.slots) - starts)
@@ -40,7 +46,7 @@ def slots_of(table: Table[jax.Array], positions: jax.Array) -> jax.Array:
 
 
 def of_rows(table: Table[jax.Array], rows: jax.Array) -> Table[jax.Array]:
-    if isinstance(table, SlotList):
+    if isinstance(table, SlotList | Span):
         return dataclasses.replace(table, starts=jnp.asarray(table.starts)[rows])
     return dataclasses.replace(table, requests=rows if table.requests is None else jnp.asarray(table.requests)[rows])
 

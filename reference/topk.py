@@ -44,6 +44,15 @@ def best(order: jax.Array, k: int) -> jax.Array:
     return jnp.pad(columns, ((0, 0), (0, k - columns.shape[1])), constant_values=-1)
 
 
+def shifted(picks: jax.Array, offsets: jax.Array | None) -> jax.Array:
+    """-1 stays, and so does a sum that would not fit an int32."""
+    if offsets is None:
+        return picks
+    moved = picks + jnp.clip(offsets, _LOWEST, _HIGHEST).astype(jnp.int32)[:, None]
+    fits = (offsets[:, None] > _LOWEST) & (offsets[:, None] < _HIGHEST - jnp.maximum(picks, 0))
+    return jnp.where((picks >= 0) & fits, moved, -1)
+
+
 def top_k(
     scores: jax.Array,
     k: int,
@@ -117,11 +126,7 @@ def _top_k(
     columns = jnp.pad(columns, ((0, 0), (0, k - columns.shape[1])), constant_values=-1)
     picked = columns >= 0
     picks = jnp.where(picked, columns - first, -1)
-    result: Any = picks
-    if offsets is not None:
-        moved = picks + jnp.clip(offsets, _LOWEST, _HIGHEST).astype(jnp.int32)[:, None]
-        fits = (offsets[:, None] > _LOWEST) & (offsets[:, None] < _HIGHEST - jnp.maximum(picks, 0))
-        result = jnp.where(picked & fits, moved, -1)
+    result: Any = shifted(picks, offsets)
     if table is not None:
         result = Selection(result, tables.slots_of(table, picks))
     if return_values:

@@ -6,7 +6,8 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.records import RmsNorm, Rope
-from pallas_kernels.reference.fp4 import GRID, locate, power_of_two
+from pallas_kernels.reference import pages
+from pallas_kernels.reference.fp4 import GRID, power_of_two
 from pallas_kernels.reference.rounding import to_bf16, widen
 
 
@@ -30,8 +31,7 @@ def quantize_fp4(x: jax.Array, *, ties: str = "even") -> tuple[jax.Array, jax.Ar
 
 def _rotate_onto_grid(x: jax.Array, rope: Rope[jax.Array]) -> jax.Array:
     """RoPE and stage 1, for float32 `[tokens, heads, 128]`."""
-    positions = jnp.clip(jnp.clip(rope.positions, 0, 2**31 - 1) // rope.ratio * rope.ratio, max=len(rope.table) - 1)
-    angles = widen(jnp.asarray(rope.table)[positions]).reshape(x.shape[0], 1, 64)
+    angles = pages.angles(rope)
     cos, sin = angles[..., ::2], angles[..., 1::2]
     a, b = x[..., 64::2], x[..., 65::2]
     turned = to_bf16(jnp.stack([a * cos - b * sin, a * sin + b * cos], -1)).reshape(*x.shape[:2], 64)
@@ -57,15 +57,7 @@ def store_fp4_keys(
         keys = to_bf16(widen(norm.weight) * (keys * lax.rsqrt((keys * keys).mean(-1, keepdims=True) + norm.eps)))
     if rope is not None:
         keys = _rotate_onto_grid(keys[:, None], rope)[:, 0]
-    if skip_slot is not None:
-        slots = jnp.where(slots == skip_slot, -1, slots)
-    # Of several keys for one slot the last wins; a scatter alone would leave that to chance.
-    order = jnp.argsort(slots, stable=True)
-    repeated = jnp.zeros(len(slots), bool).at[order[:-1]].set(slots[order[:-1]] == slots[order[1:]])
-    words, _, payload_at, scales_at = locate(cache, jnp.where(repeated, -1, slots), layer)
-    payload, scales = quantize_fp4(keys, ties=ties)
-    words = words.at[payload_at].set(payload.reshape(len(slots), 16, 4), mode="drop")
-    return words.at[scales_at].set(scales, mode="drop").reshape(cache.shape)
+    return pages.write(cache, pages.written(slots, skip_slot), layer, *quantize_fp4(keys, ties=ties))
 
 
 def prepare_fp4_queries(

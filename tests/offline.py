@@ -40,6 +40,18 @@ def layer(rows, heads=32, tokens=False, capacity=2**20 + 128):
     return q, weights, shaped("uint8", 5000, 68 * 64), table, shaped("int32", rows)
 
 
+def plain(function, rows, heads=64, keys="pages", each=1, ragged=False, capacity=131072, **options):
+    """A layer over FP8 pages, which are found by page or by token, or over a span of FP8 or BF16 keys."""
+    _, _, _, table, lengths = layer(rows, heads, keys == "tokens", capacity)
+    dtype, cache = "bfloat16" if keys == "bfloat16" else "float8_e4m3fn", pk.Fp8Cache(shaped("uint8", 5000, 132 * 64))
+    if keys not in ("pages", "tokens"):
+        table, cache = pk.Span(lengths, capacity), pk.Keys(shaped(dtype, 99999, 128), shaped("float32", 99999))
+    lists = [shaped("int32", rows, 2048)] * (function is pk.select_from_candidates)
+    arrays = shaped(dtype, rows, heads, 128), shaped("float32", rows, heads), cache, table, lengths, *lists
+    call = lambda starts, *x: function(*x, rows_per_request=each, row_starts=starts, **options)  # noqa: E731
+    return call, shaped("int32", 4) if ragged else None, *arrays
+
+
 def rows_of_requests(function, rows, requests, heads=32, listed=False, **options):
     q, weights, cache, table, lengths = layer(rows, heads, capacity=262144)
     if listed:
@@ -117,6 +129,15 @@ CASES = {
     "verify_64_heads": rows_of_requests(pk.fp4_scores, 48, 8, 64, listed=True),
     "prefill_source": rows_of_requests(pk.select_and_publish, 2000, 3, listed=True),
     "prefill_consumer": rows_of_requests(pk.select_from_candidates, 4096, 3),
+    "fp8_decode": plain(pk.select_dense, 32, k=2048),
+    "fp8_verify": plain(pk.index_scores, 32, 32, each=4),
+    "fp8_prefill": plain(pk.select_dense, 4096, ragged=True, k=2048),
+    "fp8_prefill_32_heads": plain(pk.select_dense, 4096, 32, each=4096, k=2048, keep_last=8),
+    "fp8_by_token": plain(pk.index_scores, 32, keys="tokens"),
+    "fp8_span_prefill": plain(pk.index_scores, 4096, keys="float8", ragged=True),
+    "fp8_consumer": plain(pk.select_from_candidates, 8, 32, is_sorted=True),
+    "bf16_decode": plain(pk.index_scores, 32, keys="bfloat16"),
+    "bf16_prefill": plain(pk.index_scores, 4096, keys="bfloat16", each=1024),
     "tails": (lambda *x: pk.keep_tails(*x, rows=256), shaped("int32", 4096, 2048), *[shaped("int32", 3)] * 2),
     "store_few": store(32),
     "store_searched": store(8192, skip_slot=0),
@@ -207,7 +228,8 @@ def compile_and_launch(device, step, driver):
     arguments = [0xA5 << 32] * len(step.sizes + step.inputs + step.outputs)
     (descriptors := ctypes.c_long.in_dll(driver, "descriptors")).value = 0
     assert not entry(0x5150, struct.pack(f"{len(arguments) + 1}Q", *arguments, step.grid))
-    assert (launch.stream, ctypes.c_long.in_dll(driver, "first_argument").value) == (0x5150, arguments[0])
+    assert launch.stream == 0x5150
+    assert descriptors.value or ctypes.c_long.in_dll(driver, "first_argument").value == arguments[0]  # They may lead.
     assert (launch.grid[0] * launch.grid[1], launch.block[0]) == (step.grid * kernel.cluster, kernel.threads)
     assert launch.shared <= device.shared_bytes
     print(f"launched {kernel.body.__name__}: {step.grid} x {kernel.threads} threads, {launch.shared} bytes", flush=True)

@@ -9,6 +9,7 @@ from pallas_kernels.bridge.functions import mirrors
 from pallas_kernels.fp4 import api, op
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import RmsNorm, Rope, Table
+from pallas_kernels.scoring.op import Scores
 
 
 @mirrors(api.quantize_fp4, op.QUANTIZE_FP4, results=2)
@@ -84,7 +85,7 @@ def fp4_scores(
     copy: bool = False,
 ) -> Tensor:
     """Scores each row's visible keys: `bf16(sum over heads of bf16(relu(bf16(q . key)) * weight))`, as float32."""
-    call = op.Fp4Scores(
+    call = Scores(
         q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, candidates, fill
     )
     return dispatch.run(op.FP4_SCORES, call, out, implementation, copy)

@@ -4,10 +4,40 @@ from torch import Tensor
 
 from pallas_kernels.bridge import dispatch, ranks
 from pallas_kernels.bridge.functions import mirrors
-from pallas_kernels.indexer import api, op, sharding, tails
-from pallas_kernels.indexer.layer import ConsumerLayer, Layer, SourceLayer
+from pallas_kernels.indexer import api, op, pooled, sharding, tails
+from pallas_kernels.indexer.layer import ConsumerLayer, DenseLayer, SourceLayer
 from pallas_kernels.op import Implementation
-from pallas_kernels.records import Selection, Table
+from pallas_kernels.records import KeyCache, Selection, Table
+from pallas_kernels.scoring.op import Scores
+
+_CACHE_PARTS = "cache_kind", "cache_scales"
+_LATER = "q_scales", *_CACHE_PARTS
+
+
+@mirrors(api.index_scores, op.INDEX_SCORES, later=_CACHE_PARTS)
+def index_scores(
+    q: Tensor,
+    weights: Tensor,
+    cache: KeyCache[Tensor],
+    table: Table[Tensor],
+    lengths: Tensor | None = None,
+    *,
+    candidates: Tensor | None = None,
+    fill: bool = True,
+    positions: Tensor | None = None,
+    layer: int | Tensor | None = None,
+    rows_per_request: int = 1,
+    row_starts: Tensor | None = None,
+    q_scales: Tensor | None = None,
+    implementation: Implementation = None,
+    out: Tensor | None = None,
+    copy: bool = False,
+) -> Tensor:
+    """Scores each row's visible keys, in any cache. All else is as in `fp4_scores`, which this is for a bare array."""
+    call = Scores(
+        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, candidates, fill
+    )
+    return dispatch.run(op.INDEX_SCORES, call, out, implementation, copy)
 
 
 @mirrors(api.best_candidates, op.BEST_CANDIDATES)
@@ -26,15 +56,18 @@ def best_candidates(
     )
 
 
-@mirrors(api.select_dense, op.SELECT_DENSE, results=2, later=("q_scales",))
+@mirrors(api.select_dense, op.SELECT_DENSE, results=2, later=(*_LATER, "keep_first", "keep_last", "offsets"))
 def select_dense(
     q: Tensor,
     weights: Tensor,
-    cache: Tensor,
+    cache: KeyCache[Tensor],
     table: Table[Tensor],
     lengths: Tensor | None = None,
     *,
     k: int = 512,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    offsets: Tensor | None = None,
     positions: Tensor | None = None,
     layer: int | Tensor | None = None,
     rows_per_request: int = 1,
@@ -48,19 +81,20 @@ def select_dense(
     rank: int | None = None,
     world: int | None = None,
 ) -> Selection[Tensor]:
-    """A dense layer: each row's best `k` visible keys (at most 4096) by `fp4_scores`, whose arguments it takes."""
-    call = Layer(
-        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, k, memory_budget
-    )
+    """A dense layer: each row's best `k` visible keys (at most 4096) by `index_scores`, whose arguments it takes."""
+    call = DenseLayer(
+        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, k, memory_budget,
+        keep_first, keep_last, offsets,
+    )  # fmt: skip
     frontend = dispatch.Frontend(implementation, copy)
     return sharding.select(frontend, op.SELECT_DENSE, call, ranks.of(group, rank, world), out)
 
 
-@mirrors(api.select_and_publish, op.SELECT_AND_PUBLISH, results=3, later=("q_scales",))
+@mirrors(api.select_and_publish, op.SELECT_AND_PUBLISH, results=3, later=_LATER)
 def select_and_publish(
     q: Tensor,
     weights: Tensor,
-    cache: Tensor,
+    cache: KeyCache[Tensor],
     table: Table[Tensor],
     lengths: Tensor | None = None,
     *,
@@ -99,11 +133,11 @@ def select_and_publish(
     return sharding.select(frontend, op.SELECT_AND_PUBLISH, call, ranks.of(group, rank, world), out)
 
 
-@mirrors(api.select_from_candidates, op.SELECT_FROM_CANDIDATES, results=2, later=("q_scales",))
+@mirrors(api.select_from_candidates, op.SELECT_FROM_CANDIDATES, results=2, later=_LATER)
 def select_from_candidates(
     q: Tensor,
     weights: Tensor,
-    cache: Tensor,
+    cache: KeyCache[Tensor],
     table: Table[Tensor],
     lengths: Tensor | None = None,
     candidates: Tensor | None = None,
@@ -159,3 +193,20 @@ def keep_tails(
     return dispatch.run(
         tails.KEEP_TAILS, tails.KeepTails(candidates, row_starts, tail_starts, rows), out, implementation, copy
     )
+
+
+@mirrors(api.expand_pooled, pooled.EXPAND_POOLED)
+def expand_pooled(
+    picks: Tensor,
+    lengths: Tensor,
+    *,
+    pool_size: int,
+    table: Table[Tensor] | None = None,
+    offsets: Tensor | None = None,
+    implementation: Implementation = None,
+    out: Tensor | None = None,
+    copy: bool = False,
+) -> Tensor:
+    """The tokens that picks stand for, where each key pools `pool_size` tokens, followed by those of the open pool."""
+    call = pooled.ExpandPooled(picks, lengths, pool_size, table, offsets)
+    return dispatch.run(pooled.EXPAND_POOLED, call, out, implementation, copy)

@@ -5,9 +5,10 @@ from typing import Literal
 import jax
 
 from pallas_kernels import dispatch
-from pallas_kernels.fp4 import op, transforms
+from pallas_kernels.fp4 import op
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import RmsNorm, Rope, Table
+from pallas_kernels.scoring.op import Scores
 
 
 def quantize_fp4(
@@ -18,7 +19,7 @@ def quantize_fp4(
     Each 32 elements share the least power-of-two scale, at least 2^-13, under which none exceeds 6. The even element
     of a pair is in the low nibble. A value halfway between two codes goes to the even one, or toward zero.
     """
-    return transforms.run(op.QUANTIZE_FP4, op.Quantize(x, ties), implementation)
+    return dispatch.run_without_gradient(op.QUANTIZE_FP4, op.Quantize(x, ties), implementation)
 
 
 def dequantize_fp4(payload: jax.Array, scales: jax.Array, *, implementation: Implementation = None) -> jax.Array:
@@ -49,7 +50,7 @@ def store_fp4_keys(
         distinct: Promises that no slot is written twice, which saves the search for repeats.
     """
     call = op.StoreFp4Keys(cache, keys, slots, rope, norm, skip_slot, distinct, layer, ties)
-    return transforms.run(op.STORE_FP4_KEYS, call, implementation)
+    return dispatch.run_without_gradient(op.STORE_FP4_KEYS, call, implementation)
 
 
 def prepare_fp4_queries(
@@ -65,7 +66,9 @@ def prepare_fp4_queries(
     `q`, floats `[rows, heads, 128]`, is turned by `rope` and rounded to what `quantize_fp4` could hold if its scales
     went down to 2^-126, with ties to even. `weights`, floats `[rows, heads]`, is multiplied in float32.
     """
-    return transforms.run(op.PREPARE_FP4_QUERIES, op.PrepareQueries(q, weights, rope, weight_scale), implementation)
+    return dispatch.run_without_gradient(
+        op.PREPARE_FP4_QUERIES, op.PrepareQueries(q, weights, rope, weight_scale), implementation
+    )
 
 
 def fp4_scores(
@@ -105,7 +108,7 @@ def fp4_scores(
     Returns:
         `[rows, capacity]`; with `candidates`, `[rows, 8 * B]` in the lists' order, -inf wherever nothing is visible.
     """
-    call = op.Fp4Scores(
+    call = Scores(
         q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, candidates, fill
     )
     return dispatch.run(op.FP4_SCORES, call, implementation)

@@ -49,6 +49,7 @@ class Fp4:
     """A `scoring.format.IntegerFormat`."""
 
     payload_bytes: int = PAYLOAD_BYTES
+    run_bytes: int = PAYLOAD_BYTES // 4
     order: tuple[int, ...] = 0, 4, 1, 5, 2, 6, 3, 7
 
     def read_scale(self, scales: Shared, key: int, quarter: Value) -> Value:

@@ -6,7 +6,7 @@ A few vectors are bound by the latency of dependent reads, and many by memory.
 
 from pallas_kernels.axes import vector_at
 from pallas_kernels.fp4.format import PAYLOAD_BYTES
-from pallas_kernels.fp4.quantiser import Quantiser, onto_grid
+from pallas_kernels.fp4.quantiser import Quantiser, turn_onto_grid
 from pallas_kernels.gpu import floats, lanes, packed
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global
@@ -14,7 +14,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.records import Rope
 from pallas_kernels.scoring.batch import Batch, Part
 from pallas_kernels.scoring.format import SCALE_BYTES
-from pallas_kernels.scoring.vectors import HALF
+from pallas_kernels.scoring.vectors import HALF, Turn
 
 _BF16_BYTES = 2
 
@@ -53,11 +53,10 @@ def prepare_queries(
     def _(index: Value, exists: Value) -> None:
         x = share.load(vector_at(q, index), exists)
         (weight,) = vector_at(weights, index, 0).base.load(weights.dtype.itemsize, where=exists, other=0)
-        x = share.rotate(x, share.load_angles(share.angles(rope, token(index), exists)))
+        x = turn_onto_grid(share, x, Turn.load(share, rope, token(index), exists))
         target = vector_at(out_q, index).at(share.lane * share.run)
         for half, values in enumerate(x):
-            pairs = onto_grid(share, values).pack()
-            target.store(_BF16_BYTES * share.run, pairs, offset=_BF16_BYTES * HALF * half, where=exists)
+            target.store(_BF16_BYTES * share.run, values.pack(), offset=_BF16_BYTES * HALF * half, where=exists)
         (scaled,) = (floats.widen([weight], weights.dtype)[0] * weight_scale).words
         target = vector_at(out_weights, index, 0).base
         target.store(_BF16_BYTES, [packed.round_to_pair(scaled, 0)], where=exists & (share.lane == 0))

@@ -2,7 +2,7 @@
 
 import math
 
-from pallas_kernels import checks, reference, tables
+from pallas_kernels import checks, reference
 from pallas_kernels.axes import RowAxes, leading
 from pallas_kernels.fp4 import kernels
 from pallas_kernels.fp4.format import FP4, PAYLOAD_BYTES
@@ -10,10 +10,9 @@ from pallas_kernels.fp4.quantiser import Quantiser, Ties
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.launcher import Launcher, Resources, bind
 from pallas_kernels.op import Empty, Op, arguments, no_results
-from pallas_kernels.records import Rope
+from pallas_kernels.records import Fp8Cache, Keys, Rope
 from pallas_kernels.scoring import batch, writer_op
 from pallas_kernels.scoring import op as scoring
-from pallas_kernels.scoring.context import BLOCK
 from pallas_kernels.scoring.format import SCALE_BYTES
 from pallas_kernels.scoring.vectors import HEAD_DIM
 
@@ -22,6 +21,11 @@ type _Pair = tuple[Buffer, Buffer]
 
 def _leading(x: object) -> tuple[int, ...]:
     return x.shape[:-1] if isinstance(x, Buffer) else ()
+
+
+def _check_cache(cache: object, instead: str) -> None:
+    if isinstance(cache, Fp8Cache | Keys):
+        raise TypeError(f"cache must be an array of FP4 pages, got {type(cache).__name__}; use {instead} for that")
 
 
 def _check_ties(ties: object) -> None:
@@ -92,6 +96,7 @@ class StoreFp4Keys[A](writer_op.StoreKeys[A]):
 
 
 def _check_store(call: StoreFp4Keys[Buffer], out: None) -> None:
+    _check_cache(call.cache, "store_fp8_keys")
     writer_op.check(call, FP4)
     _check_ties(call.ties)
 
@@ -155,34 +160,16 @@ PREPARE_FP4_QUERIES: Op[PrepareQueries] = Op.of(
 # ---- fp4_scores
 
 
-@arguments
-class Fp4Scores[A](scoring.Scoring[A]):
-    candidates: A | None
-    fill: bool
+def _check_scores(call: scoring.Scores[Buffer], out: Buffer | None) -> None:
+    _check_cache(call.cache, "index_scores")
+    scoring.check_scores(call, FP4, out)
 
 
-def _columns(call: Fp4Scores[Buffer]) -> int:
-    return tables.capacity(call.table) if call.candidates is None else BLOCK * call.candidates.shape[1]
+def _launch_scores(launcher: Launcher, call: scoring.Scores[Buffer], out: Buffer) -> None:
+    scoring.launch_scores(launcher, call, FP4, out)
 
 
-def _check_scores(call: Fp4Scores[Buffer], out: Buffer | None) -> None:
-    rows = scoring.check(call, FP4)
-    if call.candidates is not None:
-        scoring.check_candidates(call.candidates, rows)
-    checks.flag("fill", call.fill)
-    checks.output("out", out, "float32", rows, _columns(call), exact=True)
-
-
-def _scores(empty: Empty, call: Fp4Scores[Buffer]) -> Buffer:
-    return empty((call.q.shape[0], _columns(call)), "float32")
-
-
-def _launch_scores(launcher: Launcher, call: Fp4Scores[Buffer], out: Buffer) -> None:
-    scorer = scoring.Scorer(launcher, call, FP4)
-    scorer.launch(scorer.context(call.candidates), out, fill=call.fill and call.candidates is None)
-
-
-FP4_SCORES: Op[Fp4Scores] = Op.of(
-    "fp4_scores", Fp4Scores, _check_scores, _scores, _launch_scores, reference.fp4_scores,
+FP4_SCORES: Op[scoring.Scores] = Op.of(
+    "fp4_scores", scoring.Scores, _check_scores, scoring.new_scores, _launch_scores, reference.fp4_scores,
     axes=scoring.AXES, row_axes=scoring.row_axes,
 )  # fmt: skip

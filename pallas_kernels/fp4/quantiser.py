@@ -19,7 +19,7 @@ from pallas_kernels.gpu import floats, lanes
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Pointer
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.scoring.vectors import Halves, Share
+from pallas_kernels.scoring.vectors import Halves, Norm, Share, Turn, rounded
 
 type Ties = Literal["even", "zero"]
 
@@ -44,14 +44,21 @@ def onto_grid(share: Share, x: Floats) -> Floats:
     return Floats([lanes.merge_bits(_MAGNITUDE, *pair) for pair in zip(values.words, x.words, strict=True)])
 
 
+def turn_onto_grid(share: Share, x: Halves, turn: Turn) -> Halves:
+    return [onto_grid(share, half) for half in turn.apply(x, rounded)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Quantiser:
     """A `scoring.format.Encoder`."""
 
     ties: Ties
+    most_lanes: int = 32
 
-    def after_rope(self, share: Share, x: Floats) -> Floats:
-        return onto_grid(share, x)
+    def prepare(self, share: Share, x: Halves, norm: Norm | None, turn: Turn | None) -> Halves:
+        if norm:
+            x = list(map(rounded, norm.apply(x)))
+        return turn_onto_grid(share, x, turn) if turn else x
 
     def store(self, share: Share, x: Halves, payload: Pointer, scale: Pointer, where: Value) -> None:
         together, size = _QUARTER // share.run, share.run // 2

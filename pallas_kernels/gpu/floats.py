@@ -4,6 +4,7 @@ Each instruction names its rounding, so no compiler fuses or reorders it: the sa
 kernel. Values are held as their int32 bits, the way loads and shuffles deliver them.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -63,6 +64,9 @@ class Floats:
     def __mul__(self, other: Operand) -> "Floats":
         return _apply("mul.rn.f32", np.multiply, self, other)
 
+    def __truediv__(self, other: Operand) -> "Floats":
+        return _apply("div.rn.f32", np.divide, self, other)
+
     def shuffle_xor(self, distance: int) -> "Floats":
         return Floats([lanes.shuffle_xor(word, distance) for word in self.words])
 
@@ -99,6 +103,11 @@ def maximum(a: Floats, b: Operand) -> Floats:
 
 def minimum(a: Floats, b: Operand) -> Floats:
     return _apply("min.f32", np.fmin, a, b)
+
+
+def rectify(x: Floats) -> Floats:
+    """`max(x, 0)`, and NaN stays NaN."""
+    return _apply("max.NaN.f32", np.maximum, x, 0.0)
 
 
 def saturate(x: Floats, limit: float) -> Floats:
@@ -209,6 +218,42 @@ def widen_to_pairs(words: list[Value], source: np.dtype, target: np.dtype) -> li
         return list(np.where(np.isnan(values), packed.QUIET_NAN, values.view(np.int16)).view(np.int32).T)
 
     return ptx(asm, words=words, outs=[jnp.int32] * count, twin=twin, pure=True)
+
+
+# Without an instruction for it, a size is rounded to E4M3 by adding 2^20 times its binade, or times 2^-6 if that is
+# more. The sum's last place is then one step of the grid, so its low bits count the steps, and each binade adds eight.
+E4M3_MAX = 448.0
+_LEAST_BINADE, _EXPONENT, _E4M3_NAN = bits_of(2.0**-6), 0x7F800000, 0x7F
+_TO_CODE = 23 - 3
+
+
+def _e4m3_by_hand(x: str, code: str) -> str:
+    return (
+        f"abs.f32 size, {x}; setp.nan.f32 is_nan, size, size; min.f32 size, size, {E4M3_MAX};"
+        f"and.b32 binade, size, {_EXPONENT}; max.s32 binade, binade, {_LEAST_BINADE};"
+        f"add.s32 {code}, binade, {_TO_CODE << 23}; add.rn.f32 size, size, {code}; sub.s32 size, size, {code};"
+        f"sub.s32 binade, binade, {_LEAST_BINADE}; shr.u32 binade, binade, {_TO_CODE}; add.s32 size, size, binade;"
+        f"shr.u32 {code}, {x}, 24; and.b32 {code}, {code}, 128; or.b32 {code}, {code}, size;"
+        f"selp.b32 {code}, {_E4M3_NAN}, {code}, is_nan;"
+    )
+
+
+def to_e4m3(x: Floats) -> list[Value]:
+    """Words of four, rounded to nearest even. Sizes are cut to 448, and NaN stays NaN."""
+    if traced_for.get() >= (8, 9):
+        asm = ".reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $x[1], $x[0];"
+        asm += "cvt.rn.satfinite.e4m3x2.f32 high, $x[3], $x[2]; mov.b32 $out, {low, high};"
+    else:
+        asm = ".reg .b32 size, binade, code, word; .reg .pred is_nan; mov.b32 word, 0;"
+        asm += "".join(_e4m3_by_hand(f"$x[{i}]", "code") + f"bfi.b32 word, code, word, {8 * i}, 8;" for i in range(4))
+        asm += "mov.b32 $out, word;"
+
+    def twin(_: Machine, x: _Arrays) -> np.ndarray:
+        values = np.stack(x, -1).view(np.float32)
+        codes = values.clip(-E4M3_MAX, E4M3_MAX).astype(jnp.float8_e4m3fn).view(np.uint8)
+        return np.where(np.isnan(values), np.uint8(_E4M3_NAN), codes).view(np.int32)[:, 0]
+
+    return [int_op(asm, x=four, twin=twin) for four in itertools.batched(x.words, 4)]
 
 
 def dots(rows: Sequence[Floats], others: Sequence[Floats], chains: int = 1) -> Floats:

@@ -29,10 +29,10 @@ def _interpret(kernel: Kernel, grid: int, fresh: Sequence[jax.ShapeDtypeStruct],
 
 
 def _as_taken(layout: Layout, x: Buffer) -> jax.Array:
-    """A buffer may view its array in another shape, which matters only to a ref. An unwritten one stands for itself."""
+    """Only a ref cares that a buffer views its array in another shape or type. An unwritten one stands for itself."""
     if x.handle is None:
         return cast(jax.Array, x)
-    return x.handle.reshape(x.shape) if isinstance(layout, TiledLayout) else x.handle
+    return x.handle.view(x.dtype).reshape(x.shape) if isinstance(layout, TiledLayout) else x.handle
 
 
 class JaxLauncher(Launcher):

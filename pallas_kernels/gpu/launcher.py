@@ -7,6 +7,7 @@ constants. A direct launch passes sizes, row strides and the grid as arguments, 
 
 import abc
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Concatenate
@@ -161,10 +162,12 @@ class Launcher(abc.ABC):
         cluster: int = 1,
         writes: Iterable[Buffer | None] = (),
         updates: Sequence[Buffer] = (),
+        auto_barriers: bool = True,
     ) -> None:
         """Launches a kernel in stock Pallas. `shared` has its scratch types, such as `plgpu.SMEM` and `Barrier`."""
         arguments = _Arguments(self.passes_sizes, writes, updates)
-        self._start(tiles.TileKernel, kernel, arguments, grid, 128 * warpgroups, cluster, shared)
+        kind = functools.partial(tiles.TileKernel, auto_barriers=auto_barriers)
+        self._start(kind, kernel, arguments, grid, 128 * warpgroups, cluster, shared)
 
     def launch(
         self,
@@ -184,7 +187,7 @@ class Launcher(abc.ABC):
 
     def _start[First](
         self,
-        kind: type[Kernel],
+        kind: Callable[..., Kernel],
         bound: Bound[First],
         arguments: _Arguments,
         grid: int,

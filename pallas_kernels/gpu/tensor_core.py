@@ -9,7 +9,7 @@ a "top" and a "bottom". Of every eight columns, an "octet", each lane has two. L
     row g + 8      0 1   2 3   4 5   6 7    8 9          bottom[0], bottom[1], ...
 
 Two columns are one pair of an operand, or two float32 values of a result. One instruction takes two octets.
-In an INT8 operand the same word holds four columns, so an "octet" is then sixteen.
+In an 8-bit operand the same word holds four columns, so an "octet" is then sixteen.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value, ptx, vector
 
-_BF16, INT8 = np.dtype(jnp.bfloat16), np.dtype(np.int8)
+_BF16, INT8, E4M3 = map(np.dtype, (jnp.bfloat16, np.int8, jnp.float8_e4m3fn))
 _BF16_ONES = 0x3F803F80
 
 _SUMS = vector([f"sum{i}" for i in range(4)])
@@ -107,7 +107,7 @@ def dot_shared(
 ) -> list[list[Value]]:
     """`left @ right.T` for a warpgroup, as the bits of each thread's float32 top and bottom results.
 
-    INT8 operands need `wgmma`, and give int32 results.
+    8-bit operands need `wgmma`. INT8 gives int32 results, and E4M3 keeps about 14 bits of each sum.
     """
     eight_rows = 32 * len(top)
     if dtype == INT8 and n > 32 and n % 16:  # No instruction has this width.
@@ -142,13 +142,14 @@ _BEGIN_WGMMA = (
 )
 _AS_THEY_ARE = ", 1, 1, 0"
 """Negate neither operand, and transpose nothing."""
+_EIGHT_BIT_FORMS = {INT8: ("k32.s32.s8.s8", ""), E4M3: ("k32.f32.e4m3.e4m3", ", 1, 1")}
 _AWAIT_WGMMA = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
 
 
 def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int, dtype: np.dtype) -> list[list[Value]]:
     """It waits for the product at once. A kernel that is to overlap products with other work is written in `tiles`."""
     octets, kind = len(top), _kind(dtype)
-    form, options = ("k32.s32.s8.s8", "") if dtype == INT8 else (f"k16.f32.{kind}.{kind}", _AS_THEY_ARE)
+    form, options = _EIGHT_BIT_FORMS.get(dtype, (f"k16.f32.{kind}.{kind}", _AS_THEY_ARE))
     asm = _BEGIN_WGMMA
     for octet in range(0, octets, 2):
         asm += (
@@ -170,7 +171,11 @@ def _wgmma(top: Sequence[Value], bottom: Sequence[Value], right: Shared, n: int,
         return [half[:, octet, :, i].ravel() for octet in range(n // 8) for half in halves for i in (0, 1)]
 
     results = ptx(asm, address=right.address, top=top, bottom=bottom, outs=[jnp.int32] * (n // 2), twin=twin)
-    # For each octet of the result come the top's two columns, and then the bottom's.
+    return by_half(results)
+
+
+def by_half(results: Sequence[Value]) -> list[list[Value]]:
+    """A `wgmma` leaves, for each octet, the top's two columns and then the bottom's."""
     return [[x for first in range(half, len(results), 4) for x in results[first : first + 2]] for half in (0, 2)]
 
 

@@ -9,17 +9,20 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import lanes, unstable
+from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.kernel import SIZE_SHIFT, Layout, resolve
 from pallas_kernels.gpu.machine import Region
+from pallas_kernels.gpu.memory import Global, Pointer
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.races import KernelFault
 from pallas_kernels.gpu.tiles import TiledLayout, TileKernel
@@ -28,31 +31,51 @@ _one_at_a_time = threading.Lock()
 """Pallas's interpreter keeps its state in globals."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _Integers:
-    """Stands in for a `Global` of indices."""
+ROW_PADDING = 64
+"""A stand-in's last axis is padded to a multiple of this, so that a tile may reach past its end."""
 
-    ref: jax.Ref
-    """int32, flat."""
-    shape: tuple[Value, ...]
-    strides: tuple[int, ...]
-    start: Value = 0
 
-    def __getitem__(self, index: Value) -> "_Integers":
-        return _Integers(self.ref, self.shape[1:], self.strides[1:], self.start + index * self.strides[0])
+class _NoPointer:
+    def prefetch(self, **_: object) -> None:
+        pass
 
-    def run(self, first: Value, count: Value) -> "_Integers":
-        return _Integers(self.ref, (count, *self.shape[1:]), self.strides, self[first].start)
+
+class StandIn(Global):
+    """For a `Global`. Its strides count the elements of a flat ref, which are int32 or float32."""
+
+    def __init__(
+        self, ref: jax.Ref, dtype: np.dtype, shape: tuple[Value, ...], strides: tuple[Value, ...], start: Value = 0
+    ) -> None:
+        self.ref, self.dtype, self.shape, self.strides, self.start = ref, dtype, shape, strides, start
+
+    def at(self, *indices: Value) -> Pointer:
+        return cast(Pointer, _NoPointer())
+
+    def __getitem__(self, index: Value) -> "StandIn":
+        return StandIn(self.ref, self.dtype, self.shape[1:], self.strides[1:], self.start + index * self.strides[0])
+
+    def run(self, first: Value, count: Value) -> "StandIn":
+        return StandIn(self.ref, self.dtype, (count, *self.shape[1:]), self.strides, self[first].start)
 
     def integer(self, *indices: Value, where: Value = True, other: int = -1) -> Value:
-        place = functools.reduce(_Integers.__getitem__, indices, self).start
+        place = functools.reduce(StandIn.__getitem__, indices, self).start
         return lax.cond(where, lambda: self.ref[place], lambda: lanes.i32(other))
+
+    def part(self, first: Value, count: int) -> jax.Ref:
+        """Of a vector."""
+        return self.ref.at[pl.ds(self.start + first, count)]
+
+
+def _padded(shape: Sequence[int]) -> list[int]:
+    return [*shape[:-1], *(-(-size // ROW_PADDING) * ROW_PADDING for size in shape[-1:])]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Interpreted(TileKernel):
     values: tuple[int, ...]
     """Of the sizes."""
+
+    is_interpreted = True
 
     def _options(self) -> dict[str, Any]:
         return super()._options() | dict(interpret=plgpu.InterpretGPUParams(detect_races=True))
@@ -67,7 +90,7 @@ class _Interpreted(TileKernel):
         if isinstance(layout, TiledLayout):
             return super()._array(layout, ref, sizes)
         shape = resolve(layout.shape, self.values)
-        return _Integers(ref, shape, tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))))
+        return StandIn(ref, layout.dtype, shape, Buffer.dense(_padded(shape), layout.dtype).strides)
 
 
 @functools.lru_cache(maxsize=64)
@@ -93,9 +116,11 @@ def _contents(layout: Layout, view: np.ndarray) -> np.ndarray:
     if isinstance(layout, TiledLayout):
         padding = [(0, size - used) for size, used in zip(layout.enclosing, view.shape[1:], strict=True)]
         return np.pad(view, [(0, 0), *padding])
-    if layout.access != "read" or layout.dtype.kind != "i":
-        raise TypeError("a kernel in tiles may only read indices from a buffer that is not a `tiles.ref`")
-    return view.clip(lanes.INT_MIN, lanes.INT_MAX).astype(np.int32).ravel() if view.size else np.zeros(1, np.int32)
+    if layout.dtype.kind == "i":
+        view = view.clip(lanes.INT_MIN, lanes.INT_MAX)
+    padded = np.zeros(_padded(view.shape), np.int32 if layout.dtype.kind == "i" else np.float32)
+    padded[*map(slice, view.shape), ...] = view
+    return padded.ravel() if padded.size else np.zeros(1, padded.dtype)
 
 
 def interpret(kernel: TileKernel, grid: int, sizes: Sequence[int], regions: Sequence[Region]) -> None:
@@ -107,5 +132,7 @@ def interpret(kernel: TileKernel, grid: int, sizes: Sequence[int], regions: Sequ
         results = list(map(np.asarray, run(*map(_contents, kernel.layouts, views))))
         if has_raced():
             raise KernelFault("race: Pallas's interpreter has printed the two accesses")
-    for view, result in zip(views[kernel.count("read") :], results, strict=True):
-        view[...] = result[*map(slice, view.shape)]
+    inputs = kernel.count("read")
+    for layout, view, result in zip(kernel.layouts[inputs:], views[inputs:], results, strict=True):
+        whole = result if isinstance(layout, TiledLayout) else result.reshape(_padded(view.shape))
+        view[...] = whole[*map(slice, view.shape)]

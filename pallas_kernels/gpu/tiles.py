@@ -9,24 +9,33 @@ The body gets a `Warpgroup` and then its operands. Those are of three kinds:
 
 A TMA descriptor fixes an array's sizes and strides when the kernel is compiled, so every shape of a ref has a kernel of
 its own. Only the first axis is exempt: a direct launch makes it endless, and the kernel must stay within it.
+
+Per-thread operations compile here too, but no interpreter runs them. A kernel keeps them behind one function, and calls
+a stand-in made of stock operations if `Warpgroup.is_interpreted`.
 """
 
 import dataclasses
 import itertools
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
+import numpy as np
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector
 
+from pallas_kernels.gpu import tensor_core
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.kernel import CLUSTER_AXIS, GRID_AXIS, ONE_BYTE, WARPGROUP_AXIS, Kernel, Layout, Passed
 from pallas_kernels.gpu.ptx import Value
 
 _ENDLESS = 2**31 - 1
 _TMA_ALIGNMENT = 16
+_SWIZZLE = plgpu.SwizzleTransform(128)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +52,49 @@ class Warpgroup:
     """A ref or a barrier under each name that the launch asked for."""
     await_previous_kernel: Callable[[], None]
     """Must precede every use of global memory; see `lanes.await_previous_kernel`."""
+    is_interpreted: bool
+
+
+class Views(NamedTuple):
+    """Of a `Rows`."""
+
+    for_copies: jax.Ref
+    for_wgmma: jax.Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Shared memory for rows of 128 bytes, which `wgmma` reads, and which may be copied from any row of a ref.
+
+    Pallas copies to tiled memory only from an array of whole tiles. But a tile of eight such rows is just those rows,
+    so the same bytes can be an untiled array too.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def scratch(self, is_interpreted: bool) -> object:
+        """The interpreter would keep the two views apart, and needs no tiles."""
+        tiled = plgpu.SMEM(self.shape, self.dtype, transforms=(plgpu.TilingTransform((8, self.shape[-1])), _SWIZZLE))
+        return (
+            [tiled]
+            if is_interpreted
+            else plgpu.RefUnion(plgpu.SMEM(self.shape, self.dtype, transforms=(_SWIZZLE,)), tiled)
+        )
+
+
+def registers(products: jax.Array) -> list[list[Value]]:
+    """The float32 result of a `wgmma` of 64 rows, as `tensor_core.dot_shared` would give it to each thread."""
+    scalar = plgpu.ShapeDtypeStruct((), np.dtype(np.int32), layout=plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=[scalar] * (products.shape[1] // 2))
+    def unpack(_: object, array: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+        pairs = array.bitcast(ir.IntegerType.get_signless(32), output_is_signed=True).registers.flat
+        return [
+            mgpu.FragmentedArray.splat(vector.extract(x, [], [i]), (), is_signed=True) for x in pairs for i in (0, 1)
+        ]
+
+    return tensor_core.by_half(unpack(products))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +135,11 @@ class TiledLayout(Layout):
 
 @dataclasses.dataclass(frozen=True)
 class TileKernel(Kernel):
+    auto_barriers: bool
+    """Pallas makes a warpgroup's warps meet before each copy and round each store to shared memory."""
+
+    is_interpreted: ClassVar[bool] = False
+
     def _traced_as(self, layout: Layout) -> jax.ShapeDtypeStruct:
         if not isinstance(layout, TiledLayout):
             return ONE_BYTE
@@ -91,13 +148,18 @@ class TileKernel(Kernel):
 
     def _options(self) -> dict[str, Any]:
         """Lane semantics, because reading a `Global` is inline PTX."""
-        params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
-        return dict(scratch_types=dict(self.shared), compiler_params=params)
+        params = plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=not self.auto_barriers
+        )
+        scratch = {name: x.scratch(self.is_interpreted) if isinstance(x, Rows) else x for name, x in self.shared}
+        return dict(scratch_types=scratch, compiler_params=params)
 
-    def _run(self, refs: Sequence[jax.Ref], scratch: Mapping[str, jax.Ref]) -> None:
+    def _run(self, refs: Sequence[jax.Ref], scratch: Mapping[str, Any]) -> None:
         member = lax.axis_index(CLUSTER_AXIS) if self.cluster > 1 else 0
         place = lax.axis_index(GRID_AXIS), member, lax.axis_index(WARPGROUP_AXIS)
-        warpgroup = Warpgroup(*place, types.SimpleNamespace(**scratch), self._await_previous_kernel)
+        views = {name: Views(scratch[name][0], scratch[name][-1]) for name, x in self.shared if isinstance(x, Rows)}
+        shared = types.SimpleNamespace(**{**scratch, **views})
+        warpgroup = Warpgroup(*place, shared, self._await_previous_kernel, self.is_interpreted)
         self.body(warpgroup, **self._operands(self._sizes(refs), refs))
 
     def _await_previous_kernel(self) -> None:

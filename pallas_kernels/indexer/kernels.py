@@ -23,7 +23,7 @@ from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.topk import maxima, select
 from pallas_kernels.topk.config import Config
 from pallas_kernels.topk.ordinals import Row
-from pallas_kernels.topk.output import Destination
+from pallas_kernels.topk.output import Destination, shifted
 from pallas_kernels.topk.rows import Rows
 from pallas_kernels.topk.team import Loader
 
@@ -35,6 +35,7 @@ def select_positions(
     within: Slab | None,
     scores: Global,
     block_maxima: Global | None,
+    offsets: Global | None,
     out: Selection[Global | None],
     published: Global | None,
     k: Value,
@@ -46,6 +47,7 @@ def select_positions(
     if within:
         slab = within.opened()
         context, (out, published) = context.within(slab), jax.tree.map(slab.of_output, (out, published))
+        offsets = offsets and slab.of_input(offsets)
         has_output = row < lanes.largest([x.shape[0] for x in jax.tree.leaves((out, published))])
 
     @pl.when(has_output)
@@ -54,12 +56,13 @@ def select_positions(
         # The scorer admits this kernel only after its own wait, so everything but its output is ready.
         length = context.length(row)
         line = tables.Line.of(context.table, row, row < context.rows)
+        offset = None if offsets is None else offsets.integer(row, where=row < context.rows)
         listing = None if context.reach is None else Listing.of(context, row, length)
         lanes.await_previous_kernel()
 
         def words(columns: list[Value], exist: list[Value]) -> list[list[Value] | None]:
             positions = _positions(context, row, columns, exist)
-            return [positions, line.slots(positions, exist) if out.slots else None]
+            return [shifted(positions, offset), line.slots(positions, exist) if out.slots else None]
 
         def choose() -> None:
             ordinals = Row.of(scores, row, 0, context.columns(length))

@@ -10,12 +10,12 @@ import dataclasses
 from pallas_kernels import scalars, tables
 from pallas_kernels.gpu.buffer import Buffer, Size
 from pallas_kernels.gpu.launcher import Launcher, bind
-from pallas_kernels.indexer import config, kernels, sort
+from pallas_kernels.indexer import config, formats, kernels, sort
 from pallas_kernels.indexer.scratch import DEFAULT_BUDGET, PREFILL_BUDGET, Scratch
 from pallas_kernels.op import arguments
 from pallas_kernels.records import Selection
-from pallas_kernels.scoring.context import BLOCK
-from pallas_kernels.scoring.format import KeyFormat
+from pallas_kernels.scoring import arithmetic
+from pallas_kernels.scoring.context import BLOCK, Kept
 from pallas_kernels.scoring.op import Scorer, Scoring
 from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.topk import maxima, select
@@ -24,13 +24,20 @@ from pallas_kernels.topk.launch import output_rows
 
 @arguments
 class Layer[A](Scoring[A]):
-    """A dense layer. With a `world` of several ranks, the results hold only the rows of this `rank`."""
+    """With a `world` of several ranks, the results hold only the rows of this `rank`."""
 
     k: int
     memory_budget: int | None
     _: dataclasses.KW_ONLY
     rank: int | A = 0
     world: int = 1
+
+
+@arguments
+class DenseLayer[A](Layer[A]):
+    keep_first: int
+    keep_last: int
+    offsets: A | None
 
 
 @arguments
@@ -50,17 +57,15 @@ def rank_rows(call: Layer[Buffer]) -> int:
 
 def scratch_of(call: Layer[Buffer]) -> Scratch:
     candidates = call.candidates if isinstance(call, ConsumerLayer) else None
-    return Scratch(tables.capacity(call.table), candidates and candidates.shape[1])
+    score_bytes = arithmetic.score_dtype(formats.of(call.cache)).itemsize
+    return Scratch(tables.capacity(call.table), candidates and candidates.shape[1], score_bytes)
 
 
 def launch(
-    launcher: Launcher,
-    call: Layer[Buffer],
-    key_format: KeyFormat,
-    out: Selection[Buffer | None],
-    published: Buffer | None = None,
+    launcher: Launcher, call: Layer[Buffer], out: Selection[Buffer | None], published: Buffer | None = None
 ) -> None:
-    scorer, outputs = Scorer(launcher, call, key_format), [x for x in (out.positions, out.slots, published) if x]
+    scorer = Scorer(launcher, call, formats.for_scoring(call, launcher.device))
+    outputs = [x for x in (out.positions, out.slots, published) if x]
     if not (out_rows := output_rows(outputs)):
         return
     candidates, is_sorted = (call.candidates, call.is_sorted) if isinstance(call, ConsumerLayer) else (None, True)
@@ -81,7 +86,7 @@ def launch(
 
     if call.memory_budget:
         launcher.reserve(scratch.reserved(all_rows, call.memory_budget))
-    scores = launcher.empty((rows, scratch.scored), "int16")
+    scores = launcher.empty((rows, scratch.scored), f"int{8 * scratch.score_bytes}")
     needs_best = bool(chosen.segment or published)
     # Ragged rows get them even so, which leaves a server one scorer fewer to compile.
     has_best = needs_best or (call.row_starts is not None and candidates is None)
@@ -95,6 +100,8 @@ def launch(
             sorting = bind(sort.sort_candidates, context=context, within=slab, out=lists)
             launcher.per_thread(sorting, sort.resources(scratch.capacity), grid=rows, updates=[lists])
             context = dataclasses.replace(context, candidates=lists, lists_are_scratch=True)
+        if isinstance(call, DenseLayer) and (call.keep_first or call.keep_last):
+            context = dataclasses.replace(context, kept=Kept(Size(call.keep_first), Size(call.keep_last)))
         if gain > 1:
             context = dataclasses.replace(context, reach=Size(scratch.scored))
         scorer.launch(context, scores, best, slab=slab, width=config.width_class(launcher, scratch))
@@ -104,6 +111,7 @@ def launch(
             within=slab,
             scores=scores,
             block_maxima=best if needs_best else None,
+            offsets=call.offsets if isinstance(call, DenseLayer) else None,
             out=out,
             published=published,
             k=k,

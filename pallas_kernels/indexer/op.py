@@ -1,12 +1,11 @@
-"""The indexer layers and `best_candidates`: their checks and results."""
+"""`index_scores`, the indexer layers and `best_candidates`: their checks and results."""
 
 from pallas_kernels import checks, reference
 from pallas_kernels.axes import RowAxes, leading
-from pallas_kernels.fp4.format import FP4
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.launcher import Launcher, bind
-from pallas_kernels.indexer import kernels, layer
-from pallas_kernels.indexer.layer import ConsumerLayer, Layer, SourceLayer
+from pallas_kernels.indexer import formats, kernels, layer
+from pallas_kernels.indexer.layer import ConsumerLayer, DenseLayer, Layer, SourceLayer
 from pallas_kernels.op import Empty, Op, arguments
 from pallas_kernels.records import Selection
 from pallas_kernels.reference.indexer import for_rank
@@ -20,12 +19,32 @@ from pallas_kernels.topk.rows import Rows
 type _Selection = Selection[Buffer | None]
 type _Publication = tuple[_Selection, Buffer]
 
+# ---- index_scores
+
+
+def _check_scores(call: scoring.Scores[Buffer], out: Buffer | None) -> None:
+    scoring.check_scores(call, formats.of(call.cache), out)
+
+
+def _launch_scores(launcher: Launcher, call: scoring.Scores[Buffer], out: Buffer) -> None:
+    scoring.launch_scores(launcher, call, formats.for_scoring(call, launcher.device), out)
+
+
+INDEX_SCORES: Op[scoring.Scores] = Op.of(
+    "index_scores", scoring.Scores, _check_scores, scoring.new_scores, _launch_scores, reference.index_scores,
+    axes=scoring.AXES, row_axes=scoring.row_axes,
+)  # fmt: skip
+
 # ---- select_dense and select_from_candidates
 
 
 def _check_layer(call: Layer[Buffer], out: _Selection | None) -> None:
-    rows = scoring.check(call, FP4)
+    rows = scoring.check(call, formats.of(call.cache))
     checks.integer("k", call.k, 1, checks.MAX_K)
+    if isinstance(call, DenseLayer):
+        checks.integer("keep_first", call.keep_first, 0, call.k)
+        checks.integer("keep_last, which with keep_first must fit k,", call.keep_last, 0, call.k - call.keep_first)
+        checks.optional("offsets", call.offsets, checks.INDEX, rows)
     if isinstance(call, ConsumerLayer):
         scoring.check_candidates(call.candidates, rows)
         checks.flag("is_sorted", call.is_sorted)
@@ -38,15 +57,15 @@ def _selection(empty: Empty, call: Layer[Buffer]) -> _Selection:
 
 
 def _launch_layer(launcher: Launcher, call: Layer[Buffer], out: _Selection) -> None:
-    layer.launch(launcher, call, FP4, out)
+    layer.launch(launcher, call, out)
 
 
 def _row_axes(call: Layer[Buffer]) -> RowAxes | None:
     return scoring.row_axes(call) if call.world == 1 else None
 
 
-SELECT_DENSE: Op[Layer] = Op.of(
-    "select_dense", Layer, _check_layer, _selection, _launch_layer, for_rank(reference.select_dense),
+SELECT_DENSE: Op[DenseLayer] = Op.of(
+    "select_dense", DenseLayer, _check_layer, _selection, _launch_layer, for_rank(reference.select_dense),
     axes=scoring.AXES, row_axes=_row_axes,
 )  # fmt: skip
 SELECT_FROM_CANDIDATES: Op[ConsumerLayer] = Op.of(
@@ -71,7 +90,7 @@ def _publication(empty: Empty, call: SourceLayer[Buffer]) -> _Publication:
 
 
 def _launch_source(launcher: Launcher, call: SourceLayer[Buffer], out: _Publication) -> None:
-    layer.launch(launcher, call, FP4, *out)
+    layer.launch(launcher, call, *out)
 
 
 SELECT_AND_PUBLISH: Op[SourceLayer] = Op.of(

@@ -23,10 +23,11 @@ def _whole_chunks(scores: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Scratch:
-    """For each row: 16-bit ordinals, the best of every block, and a consumer's list once sorted."""
+    """For each row: ordinals, the best of every block, and a consumer's list once sorted."""
 
     capacity: int
     listed: int | None
+    score_bytes: int
     gain: float = 1
     """A consumer scores rows whole if they are at most this many times as long as its lists' room."""
 
@@ -43,7 +44,7 @@ class Scratch:
         )
 
     def bytes(self, rows: int) -> int:
-        return rows * (2 * self.scored + 2 * self.scored // BLOCK + 4 * (self.listed or 0)) + _ROUNDING
+        return rows * (self.score_bytes * (self.scored + self.scored // BLOCK) + 4 * (self.listed or 0)) + _ROUNDING
 
     def with_gain(self, gain: float, rows: int, memory_budget: int) -> "Scratch":
         """Unless that would leave the slabs small."""

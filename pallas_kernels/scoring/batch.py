@@ -9,14 +9,13 @@ from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
-from pallas_kernels.records import Rope
-from pallas_kernels.scoring.vectors import HALF, Share
+from pallas_kernels.scoring.vectors import HALF, AnyRope, Share, angles_of
 
 THREADS = 256
 MOST_CTAS, MOST_EACH = 512, 1024
 """CTAs take more vectors each rather than exceed the first, but never more than the second."""
 _FEW_VECTORS = 1024
-"""Up to here latency matters most, so a whole warp shares each."""
+"""Up to here latency matters most, so as many lanes as may share each."""
 
 
 @pytree
@@ -29,10 +28,10 @@ class Batch:
     """For a vector."""
 
 
-def divide(first: int, stop: int) -> tuple[Batch, int]:
+def divide(first: int, stop: int, most_lanes: int = 32) -> tuple[Batch, int]:
     """The vectors from `first` to `stop`, of which there must be some, and the grid for them."""
     count = stop - first
-    together = 32 if count <= _FEW_VECTORS else 8
+    together = most_lanes if count <= _FEW_VECTORS else 8
     at_once = THREADS // together
     each = min(-(-count // (MOST_CTAS * at_once)) * at_once, MOST_EACH)
     return Batch(Size(first), Size(stop), Size(each), together), -(-count // each)
@@ -54,10 +53,10 @@ class Part:
         def _(start: Value) -> None:
             visit(self.first + start + self.place, start + self.place < self.count)
 
-    def prefetch(self, array: Global, rope: Rope[Global] | None, token: Callable[[Value], Value]) -> None:
+    def prefetch(self, array: Global, rope: AnyRope[Global] | None, token: Callable[[Value], Value]) -> None:
         """Both halves of the first vectors, and of their angles. A position may be stale, so these are only hints."""
         index, lane, exists = self.first + self.place, self.share.lane, self.place < self.count
         vector_at(array, index).at(HALF * lane).prefetch(where=exists & (lane < 2))
         if rope:
-            row = self.share.angles(rope, token(index), exists)
+            row = angles_of(rope, token(index), exists)
             row.at((32 if len(row.shape) == 1 else 16) * lane).prefetch(where=lane < 2)

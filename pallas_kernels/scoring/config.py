@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from pallas_kernels import groups
 from pallas_kernels.gpu import tensor_core
+from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.launcher import Launcher
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.records import Table
-from pallas_kernels.scoring import queries, stream
+from pallas_kernels.scoring import plain_queries, queries, stream
 from pallas_kernels.scoring.context import Context
-from pallas_kernels.scoring.format import IntegerFormat, KeyFormat
+from pallas_kernels.scoring.format import IntegerFormat, KeyFormat, PlainFormat
+from pallas_kernels.scoring.pages import Cache
 
 _SMALL_JOB = 2048
 """Keys for each multiprocessor, up to which a launch is mostly start-up."""
@@ -67,7 +69,10 @@ class Config:
         words = {"keys": self.warpgroups * self.stream_words(key_format)}
         if self.warpgroups > 1:  # Only the group scorer has several.
             words |= {"sums": self.threads // 32, "ones": tensor_core.ONES_WORDS}
-        return words | queries.shared_words(self.products * self.rows_at_once, self.heads, self.integers)
+        rows = self.products * self.rows_at_once
+        if isinstance(key_format, PlainFormat):
+            return words | plain_queries.shared_words(rows, self.heads, key_format.operand)
+        return words | queries.shared_words(rows, self.heads, self.integers)
 
     def resident_ctas(self, device: Device, key_format: KeyFormat) -> int:
         return device.resident_ctas(sum(self.shared_words(key_format).values()))
@@ -87,9 +92,9 @@ class _Limit(NamedTuple):
     tiles: int
 
 
-def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, context: Context, keys: int) -> Config:
+def for_rows(launcher: Launcher, cache: Cache[Buffer], heads: int, context: Context, keys: int) -> Config:
     """For `keys` in all rows. Little work is cut finer, so that it still reaches every multiprocessor."""
-    device = launcher.device
+    device, key_format = launcher.device, cache.format
 
     def resident(tiles: int) -> int:
         return Config(heads, tiles, ctas=0).resident_ctas(device, key_format)
@@ -101,7 +106,9 @@ def for_rows(launcher: Launcher, key_format: KeyFormat, heads: int, context: Con
         limits.append(_Limit(ctas=3 if heads <= 32 else 2, tiles=2))
     if heads > 48:  # Longer chunks would gain a twentieth on long rows, and lose a quarter on short ones.
         limits.append(_Limit(ctas=3, tiles=2))
-    if heads > 32 and not stream.has_runs(context.table):  # An entry for every key takes registers too.
+    if heads > 32 and not stream.has_runs(
+        context.table, cache.page_size
+    ):  # An entry for every key takes registers too.
         limits.append(_Limit(ctas=4, tiles=2))
     most = _Limit(*map(min, zip(*limits, strict=True)))
     ctas = min(most.ctas, resident(most.tiles)) * device.multiprocessors
@@ -154,10 +161,12 @@ def for_groups(
     )
 
 
-def most_rows(launcher: Launcher, key_format: KeyFormat, heads: int, table: Table[Global]) -> int:
+def most_rows(launcher: Launcher, cache: Cache[Buffer], heads: int, table: Table[Global]) -> int:
     """In a group: as many as registers and shared memory hold."""
-    room = _registers(device := launcher.device)
-    most = min(room.columns // heads, room.rows, room.rows if stream.has_runs(table) else _MOST_ROWS_WITHOUT_RUNS)
+    room, key_format = _registers(device := launcher.device), cache.format
+    most = min(room.columns // heads, room.rows)
+    if not stream.has_runs(table, cache.page_size):
+        most = min(most, _MOST_ROWS_WITHOUT_RUNS)
     fits = (
         n for n in range(most, 0, -1) if for_groups(launcher, key_format, heads, n).resident_ctas(device, key_format)
     )

@@ -19,6 +19,17 @@ BLOCK = 8
 
 
 @pytree
+class Kept:
+    """So many positions at each end of a row rank as +inf."""
+
+    first: Value
+    last: Value
+
+    def has(self, position: Value, length: Value) -> Value:
+        return (position < self.first) | (position >= length - self.last)
+
+
+@pytree
 class Context:
     table: Table[Global]
     lengths: Global
@@ -32,6 +43,7 @@ class Context:
     """Rows up to this length are scored whole in spite of their candidates, because they can then share their reads."""
     only: Literal["within reach", "beyond reach"] | None = static(default=None)
     """Other rows seem empty."""
+    kept: Kept | None = None
 
     def within(self, slab: OpenSlab) -> "Context":
         lists = self.candidates if self.lists_are_scratch else self.candidates and slab.of_input(self.candidates)

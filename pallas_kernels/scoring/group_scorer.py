@@ -26,13 +26,13 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.groups import Groups
 from pallas_kernels.scalars import Scalar
 from pallas_kernels.schedule import Crew, Job, Schedule, Stretch
-from pallas_kernels.scoring import output
+from pallas_kernels.scoring import arithmetic, output
 from pallas_kernels.scoring.config import Config
 from pallas_kernels.scoring.context import Context
 from pallas_kernels.scoring.pages import Cache
 from pallas_kernels.scoring.prefetch import prefetch
-from pallas_kernels.scoring.products import NO_MISSES, Products
-from pallas_kernels.scoring.queries import Queries, Staging
+from pallas_kernels.scoring.products import NO_MISSES, Scores
+from pallas_kernels.scoring.queries import Queries
 from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.scoring.stream import THREADS, Chunk, KeyStream
 
@@ -63,7 +63,7 @@ def score_groups(
     lanes.await_previous_kernel()
     pool, lane = cache.pool(layer), cta.thread & 31
     crew = Crew.of(cta, config.threads)
-    staging = Staging(cta, config.threads, config.rows, config.real_heads, pool.format, config.integers)
+    staging, dtype = arithmetic.staging(cta, config, pool.format), arithmetic.score_dtype(pool.format)
     if within:
         slab = within.opened()
         queries, context = jax.tree.map(slab.of_input, queries), context.within(slab)
@@ -78,7 +78,9 @@ def score_groups(
         def writer(four: int) -> output.RowWriter:
             """For the lane's row among the group's first four, second four, and so on."""
             row, columns = (lanes.shuffle(x, 4 * four + (lane & 3)) for x in (group.first + lane, lengths))
-            return output.RowWriter(scores[row], maxima and maxima[row], columns, _PARTNERS[config.tiles])
+            return output.RowWriter(
+                scores[row], maxima and maxima[row], columns, _PARTNERS[config.tiles], dtype, context.kept
+            )
 
         first_writer = writer(0)  # The others are made for each chunk, since there are no registers to keep them in.
         warpgroup = lanes.warp_index(cta.thread) >> 2
@@ -92,7 +94,7 @@ def score_groups(
         lanes.sync_cta()  # Every warp has finished with the previous stretch.
         flight = keys.start(first, cursor, stages)
         are_exact = staging.finish(queries, group, fetched)
-        products = Products(cta, config, pool.format, group.count, are_exact, barrier=1 + warpgroup)
+        products = arithmetic.products(cta, config, pool.format, group.count, are_exact, barrier=1 + warpgroup)
 
         @keys.for_each_chunk(first, flight, stages, NO_MISSES)
         def _(chunk: Chunk, misses: Value) -> Value:
@@ -108,12 +110,13 @@ def score_groups(
             return misses
 
     if fill:
-        output.fill_unseen(cta, config, context, scores)
+        output.fill_unseen(cta, config.ctas, config.threads, context, scores)
 
 
-def _write(out: output.RowWriter, chunk: Chunk, pairs: Sequence[Value]) -> None:
+def _write(out: output.RowWriter, chunk: Chunk, by_tile: Sequence[Scores]) -> None:
     """A row that is shorter than the group's longest sees only the first few of the quad's four columns."""
-    out.write(chunk.column, pairs, chunk.visible & ((1 << lanes.clamp(out.columns - chunk.column, 0, 4)) - 1))
+    words = [word for scores in by_tile for word in scores]
+    out.write(chunk.column, words, chunk.visible & ((1 << lanes.clamp(out.columns - chunk.column, 0, 4)) - 1))
 
 
 def _schedule(config: Config, context: Context, groups: Groups) -> Schedule:

@@ -4,22 +4,24 @@ import dataclasses
 from typing import NamedTuple
 
 from pallas_kernels import axes, checks, groups, scalars, tables
+from pallas_kernels.gpu import tiles
 from pallas_kernels.gpu.buffer import Buffer, Size, bucket, elementwise
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.launcher import Bound, Launcher, Resources, bind
-from pallas_kernels.op import arguments
-from pallas_kernels.records import Table
-from pallas_kernels.scoring import config, pages
+from pallas_kernels.op import Empty, arguments
+from pallas_kernels.records import KeyCache, Table
+from pallas_kernels.scoring import config, output, pages, tile_config, tile_launch
 from pallas_kernels.scoring.context import BLOCK, Context
-from pallas_kernels.scoring.format import SCALE_BYTES, KeyFormat
+from pallas_kernels.scoring.format import SCALE_BYTES, KeyFormat, PlainFormat
 from pallas_kernels.scoring.group_scorer import score_groups
 from pallas_kernels.scoring.queries import Queries, padded
 from pallas_kernels.scoring.row_scorer import score_rows
 from pallas_kernels.scoring.slab import Slab
+from pallas_kernels.scoring.tile_scorer import score_tiles
 from pallas_kernels.scoring.vectors import HEAD_DIM
 
 MAX_HEADS = 64
-AXES = axes.vectors("lengths", "positions") | tables.AXES | {"weights": 2, "layer": 0}
+AXES = axes.vectors("lengths", "positions", "offsets") | tables.AXES | {"weights": 2, "layer": 0}
 _MOST_DECODE_ROWS = 512
 _MANY_ROWS = 32
 """From here on the group scorer repays its slower start, or a launch of its own, wherever it is the faster one."""
@@ -29,7 +31,7 @@ _MANY_ROWS = 32
 class Scoring[A]:
     q: A
     weights: A
-    cache: A
+    cache: KeyCache[A]
     table: Table[A]
     lengths: A | None
     positions: A | None
@@ -41,8 +43,12 @@ class Scoring[A]:
 
 def check(call: Scoring[Buffer], key_format: KeyFormat) -> int:
     """Returns the number of rows."""
+    is_plain = isinstance(key_format, PlainFormat)
     if call.q_scales is None:
-        rows, heads, _ = checks.array("q", call.q, checks.FLOATS, "rows", "heads", HEAD_DIM).shape
+        dtypes = (*checks.FLOATS, "float8_e4m3fn") if is_plain else checks.FLOATS
+        rows, heads, _ = checks.array("q", call.q, dtypes, "rows", "heads", HEAD_DIM).shape
+    elif is_plain:
+        raise ValueError("q_scales is only for an FP4 cache; multiply weights by the scales of FP8 queries")
     else:
         packed = "rows", "heads", key_format.payload_bytes
         rows, heads, _ = checks.array("q, with q_scales,", call.q, ["uint8"], *packed).shape
@@ -62,13 +68,43 @@ def check(call: Scoring[Buffer], key_format: KeyFormat) -> int:
 
 def row_axes(call: Scoring[Buffer]) -> axes.RowAxes | None:
     """`row_starts` ties the rows together."""
-    names = "q", "q_scales", "weights", "lengths", "positions", "candidates", f"table.{tables.by_row(call.table)}"
-    return None if call.row_starts else axes.RowAxes(axes.leading(*names), together=call.rows_per_request)
+    names = "q", "q_scales", "weights", "lengths", "positions", "offsets", "candidates"
+    by_row = axes.leading(*names, f"table.{tables.by_row(call.table)}")
+    return None if call.row_starts else axes.RowAxes(by_row, together=call.rows_per_request)
 
 
 def check_candidates(candidates: object, rows: int) -> None:
     listed = checks.array("candidates", candidates, checks.INDEX, rows, "blocks").shape[1]
     checks.width("candidates", BLOCK * listed)
+
+
+@arguments
+class Scores[A](Scoring[A]):
+    """For an op that returns the scores themselves."""
+
+    candidates: A | None
+    fill: bool
+
+    @property
+    def columns(self: "Scores[Buffer]") -> int:
+        return tables.capacity(self.table) if self.candidates is None else BLOCK * self.candidates.shape[1]
+
+
+def check_scores(call: Scores[Buffer], key_format: KeyFormat, out: Buffer | None) -> None:
+    rows = check(call, key_format)
+    if call.candidates is not None:
+        check_candidates(call.candidates, rows)
+    checks.flag("fill", call.fill)
+    checks.output("out", out, "float32", rows, call.columns, exact=True)
+
+
+def new_scores(empty: Empty, call: Scores[Buffer]) -> Buffer:
+    return empty((call.q.shape[0], call.columns), "float32")
+
+
+def launch_scores(launcher: Launcher, call: Scores[Buffer], key_format: KeyFormat, out: Buffer) -> None:
+    scorer = Scorer(launcher, call, key_format)
+    scorer.launch(scorer.context(call.candidates), out, fill=call.fill and call.candidates is None)
 
 
 class _Outputs(NamedTuple):
@@ -113,18 +149,48 @@ class Scorer:
         """The kernel is tuned for rows of `width`, by default that of `scores`."""
         if not self.rows:
             return
-        grouped, outputs = self._groups(), _Outputs(scores, maxima, fill, slab)
+        outputs = _Outputs(scores, maxima, fill, slab)
         width = checks.MAX_WIDTH**2 if self.is_coarse else bucket(width or scores.shape[1])
-        has_many_rows = self.is_coarse or self.rows >= _MANY_ROWS
-        lone_rows_too = has_many_rows and config.groups_suit_lone_rows(self.launcher.device, self.format, self.heads)
         if context.reach is not None:
-            whole = dataclasses.replace(context, candidates=None, only="within reach")
-            self._launch_groups(whole, grouped, outputs, width)
+            self._launch_whole(dataclasses.replace(context, candidates=None, only="within reach"), outputs, width)
             self._launch_rows(dataclasses.replace(context, only="beyond reach"), outputs, width)
-        elif context.candidates is None and (grouped.size > 1 or lone_rows_too):
-            self._launch_groups(context, grouped, outputs, width)
+        elif context.candidates is None:
+            self._launch_whole(context, outputs, width)
         else:
             self._launch_rows(context, outputs, width)
+
+    def _launch_whole(self, context: Context, out: _Outputs, width: int) -> None:
+        """Of rows without candidates."""
+        grouped, has_many_rows = self._groups(), self.is_coarse or self.rows >= _MANY_ROWS
+        lone_rows_too = has_many_rows and config.groups_suit_lone_rows(self.launcher.device, self.format, self.heads)
+        if tile_launch.suits(self.call.q, self.cache, self.call.table) and not tile_config.OVERRIDES.get("gather"):
+            self._launch_tiles(context, out, width)
+        elif grouped.size > 1 or lone_rows_too:
+            self._launch_groups(context, grouped, out, width)
+        else:
+            self._launch_rows(context, out, width)
+
+    def _launch_tiles(self, context: Context, out: _Outputs, width: int) -> None:
+        call, launcher = self.call, self.launcher
+        is_long = call.row_starts is not None or call.rows_per_request > groups.MOST_DRAFTS
+        is_small = not self.is_coarse and config.is_small(launcher.device, bucket(self.rows) * width)
+        chosen = tile_config.choose(
+            launcher.device, self.heads, 48 if is_long else int(call.rows_per_request), is_small
+        )
+        grouped = groups.Groups(chosen.rows, Size(call.rows_per_request), call.row_starts)
+        kernel = bind(
+            score_tiles, q=tiles.ref(call.q), weights=self.queries.weights, cache=tile_launch.operand(self.cache),
+            layer=self.layer, context=context, within=out.slab, groups=grouped, scores=out.scores, maxima=out.maxima,
+            config=chosen,
+        )  # fmt: skip
+        updates, warpgroups = [x for x in (out.scores, out.maxima) if x], chosen.consumers + 1
+        launcher.in_tiles(
+            kernel, chosen.shared(), grid=chosen.ctas, warpgroups=warpgroups, updates=updates, auto_barriers=False
+        )
+        if out.fill:
+            ctas = launcher.device.multiprocessors
+            filling = bind(output.fill_scores, context=context, scores=out.scores, ctas=ctas)
+            launcher.per_thread(filling, Resources(output.FILL_THREADS), grid=ctas, updates=[out.scores])
 
     def sharing_gain(self) -> float:
         """About how many keys the group scorer takes in the time of one listed key, if that is worth its launch."""
@@ -147,7 +213,7 @@ class Scorer:
 
     def _launch_rows(self, context: Context, out: _Outputs, width: int) -> None:
         keys = width if self.is_coarse else bucket(out.scores.shape[0]) * width
-        chosen = self._for_real_heads(config.for_rows(self.launcher, self.format, self.heads, context, keys))
+        chosen = self._for_real_heads(config.for_rows(self.launcher, self.cache, self.heads, context, keys))
         kernel = bind(
             score_rows, queries=self.queries, cache=self.cache, layer=self.layer, context=context, within=out.slab,
             scores=out.scores, maxima=out.maxima, fill=out.fill, config=chosen,
@@ -164,7 +230,7 @@ class Scorer:
 
     def _groups(self) -> groups.Groups:
         call = self.call
-        most = config.most_rows(self.launcher, self.format, self.heads, call.table)
+        most = config.most_rows(self.launcher, self.cache, self.heads, call.table)
         if call.row_starts is not None:  # Only the device knows how many rows a request has.
             return groups.Groups(most, starts=call.row_starts)
         size = most if call.rows_per_request > groups.MOST_DRAFTS else groups.even_size(call.rows_per_request, most)

@@ -20,13 +20,13 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.groups import Group
 from pallas_kernels.scalars import Scalar
 from pallas_kernels.schedule import Job, Schedule, Stretch
-from pallas_kernels.scoring import output
+from pallas_kernels.scoring import arithmetic, output
 from pallas_kernels.scoring.config import Config
 from pallas_kernels.scoring.context import Context
 from pallas_kernels.scoring.pages import Cache
 from pallas_kernels.scoring.prefetch import prefetch
-from pallas_kernels.scoring.products import NO_MISSES, Products
-from pallas_kernels.scoring.queries import Queries, Staging
+from pallas_kernels.scoring.products import NO_MISSES
+from pallas_kernels.scoring.queries import Queries
 from pallas_kernels.scoring.slab import Slab
 from pallas_kernels.scoring.stream import Chunk, KeyStream
 
@@ -52,7 +52,7 @@ def score_rows(
         prefetch(cta, config, cache.pool(layer), context, queries, _schedule(config, context), _alone)
     lanes.await_previous_kernel()
     pool, my_tile = cache.pool(layer), cta.thread & (config.tiles - 1)
-    staging = Staging(cta, config.threads, 1, config.real_heads, pool.format, config.integers)
+    staging, dtype = arithmetic.staging(cta, config, pool.format), arithmetic.score_dtype(pool.format)
     if within:
         slab = within.opened()
         queries, context = jax.tree.map(slab.of_input, queries), context.within(slab)
@@ -61,7 +61,9 @@ def score_rows(
     def _(stretch: Stretch) -> None:
         row, length, first, stop = stretch
         columns = lanes.pick(cta.thread & 3 < config.tiles, context.columns(length), 0)
-        out = output.RowWriter(scores[row], maxima and maxima[row], columns, _PARTNERS[config.tiles])
+        out = output.RowWriter(
+            scores[row], maxima and maxima[row], columns, _PARTNERS[config.tiles], dtype, context.kept
+        )
         keys = KeyStream(cta.thread, config.tiles, pool, context, row, length, stop)
 
         # Start every read that the first chunk needs, and stage the query while its keys are on their way.
@@ -69,18 +71,18 @@ def score_rows(
         fetched = staging.fetch(queries, _alone(row))
         lanes.sync_cta()  # Every warp has finished with the previous stretch.
         flight = keys.start(first, cursor, cta.shared.keys)
-        products = Products(cta, config, pool.format, 1, staging.finish(queries, _alone(row), fetched))
+        products = arithmetic.products(cta, config, pool.format, 1, staging.finish(queries, _alone(row), fetched))
 
         @keys.for_each_chunk(first, flight, cta.shared.keys, NO_MISSES)
         def _(chunk: Chunk, misses: Value) -> Value:
             ((mine,), *others), misses = products.score(chunk, misses)
-            for tile, (pair,) in enumerate(others, 1):
-                mine = lanes.pick(my_tile == tile, pair, mine)
-            out.write(chunk.column + 2 * my_tile, [mine], chunk.visible >> 2 * my_tile)
+            for tile, (words,) in enumerate(others, 1):
+                mine = [lanes.pick(my_tile == tile, *two) for two in zip(words, mine, strict=True)]
+            out.write(chunk.column + 2 * my_tile, mine, chunk.visible >> 2 * my_tile)
             return misses
 
     if fill:
-        output.fill_unseen(cta, config, context, scores)
+        output.fill_unseen(cta, config.ctas, config.threads, context, scores)
 
 
 def _alone(row: Value) -> Group:

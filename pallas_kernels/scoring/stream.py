@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pallas_kernels import tables
-from pallas_kernels.gpu import lanes, memory
+from pallas_kernels.gpu import floats, lanes, memory
 from pallas_kernels.gpu.memory import Global, Pointer, Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.records import PageTable, Table
@@ -30,6 +30,8 @@ from pallas_kernels.scoring.pages import Pool
 
 THREADS, TILE = 128, 64
 _PIECE_BYTES, _LINE_BYTES = 16, 128
+_QUAD_BYTES = 4 * _PIECE_BYTES
+_NO_SCALE = floats.bits_of(1.0)
 
 
 class Cursor(NamedTuple):
@@ -70,9 +72,9 @@ class Chunk(NamedTuple):
         return list(map(Quarter, self.stream.read_payloads(self.stage, tile), self.scales(tile)))
 
 
-def has_runs(table: Table[Global]) -> bool:
-    """Whether one entry locates a whole block of keys."""
-    return isinstance(table, PageTable) and table.page_size % BLOCK == 0
+def has_runs(table: Table[Global], page_size: int) -> bool:
+    """Whether one entry locates a whole block of keys, in a cache with pages of this size."""
+    return isinstance(table, PageTable) and table.page_size % BLOCK == page_size % BLOCK == 0
 
 
 def stage_words(tiles: int, key_format: KeyFormat) -> int:
@@ -90,10 +92,10 @@ class KeyStream:
         self.row, self.length, self.stop = row, length, stop
         self.line = tables.Line.of(context.table, row)
         self.end = lanes.least(stop * (TILE * tiles), context.columns(length))
-        self.run = 2 * tiles if has_runs(context.table) else 1
+        self.run = 2 * tiles if has_runs(context.table, pool.page_size) else 1
         """The quad's keys that one table entry locates."""
         self.payload_bytes, self.tile_words = pool.format.payload_bytes, stage_words(1, pool.format)
-        self.pieces = self.payload_bytes // (4 * _PIECE_BYTES)
+        self.pieces = self.payload_bytes // _QUAD_BYTES
         """Of a key, for each lane."""
 
     def column(self, chunk: Value) -> Value:
@@ -117,10 +119,10 @@ class KeyStream:
         def run(consume: Callable[[Chunk, T], T]) -> None:
             def step(chunk: Value, state: tuple[Flight, T]) -> tuple[Flight, T]:
                 flight, carry = state
-                lanes.sync_warp()  # The free stage's scales have been read.
+                lanes.sync_warp()  # The free stage has been read.
                 cursor, visible = self._copy(chunk + 1, flight.cursor, stages + flight.free_stage)
                 memory.await_copies(1)
-                lanes.sync_warp()  # The scales that other lanes copied have arrived.
+                lanes.sync_warp()  # What other lanes copied has arrived.
                 carry = consume(Chunk(self, stages + flight.stage, self.column(chunk), flight.visible), carry)
                 return Flight(cursor, visible, stage=flight.free_stage, free_stage=flight.stage), carry
 
@@ -129,15 +131,21 @@ class KeyStream:
         return run
 
     def read_scales(self, stage: Shared, tile: int) -> list[Value]:
+        if not self.pool.has_scales:
+            return [_NO_SCALE] * 2
         scales = self._scales(stage + tile * self.tile_words)
         return [self.pool.format.read_scale(scales, key, self.thread & 3) for key in (0, 1)]
 
     def read_payloads(self, stage: Shared, tile: int) -> list[list[Value]]:
-        stage += tile * self.tile_words
-        return [
-            [word for piece in range(self.pieces) for word in stage.load(self._piece_index(key, piece), 4)]
-            for key in (0, 1)
-        ]
+        stage, size = stage + tile * self.tile_words, self.pool.format.run_bytes
+        # A shorter run is half of a piece, which another lane of the quad may have copied.
+        mine = stage + (self.thread * 4 if size == _PIECE_BYTES else (self.thread >> 2) * 16 + (self.thread & 3) * 2)
+
+        def run(key: int, offset: int) -> list[Value]:
+            piece, rest = divmod(offset, _QUAD_BYTES)
+            return mine.load(self._piece_start(key, piece) + rest // 4, size // 4)
+
+        return [[x for offset in range(0, self.payload_bytes, 4 * size) for x in run(key, offset)] for key in (0, 1)]
 
     def prefetch(self, column: Value) -> None:
         """Brings the block at a column into L2, supposing that its slots are consecutive."""
@@ -145,15 +153,19 @@ class KeyStream:
         entry = self.line.fetch(block * BLOCK, lanes.below(block, lanes.divide_up(self.length, BLOCK)))
         slot = self.line.slot(block * BLOCK, entry)
         exists = lanes.below(slot, self.pool.slots)
+        if not self.pool.is_paged:  # The cache may end within the block.
+            for key in range(BLOCK):
+                self.pool.pages.at(slot + key).prefetch(where=exists & (slot + key < self.pool.slots))
+            return
         page, within = self.pool.locate(slot & -BLOCK)
         payload = page.advance(within, self.payload_bytes)
         for offset in range(0, BLOCK * self.payload_bytes, _LINE_BYTES):
             payload.prefetch(offset=offset, where=exists)
         page.advance(within, SCALE_BYTES).prefetch(offset=self.pool.scales_offset, where=exists)
 
-    def _piece_index(self, key: int, piece: int) -> Value:
-        """Within a tile."""
-        return ((key * self.pieces + piece) * THREADS + self.thread) * 4
+    def _piece_start(self, key: int, piece: int) -> int:
+        """Within a tile; that of thread 0."""
+        return (key * self.pieces + piece) * THREADS * 4
 
     def _scales(self, tile: Shared) -> Shared:
         return tile + TILE * self.payload_bytes // 4 + (self.thread >> 2) * 2
@@ -176,28 +188,29 @@ class KeyStream:
             slot = self.line.slot(cursor.position + first, entry)
             exists = lanes.below(slot, self.pool.slots)
             page, within = self.pool.locate(slot)
-            payload = page.advance(within * self.payload_bytes + quarter * (self.pieces * _PIECE_BYTES))
+            payload = page.advance(within * self.payload_bytes + quarter * _PIECE_BYTES)
             self._copy_payloads(stage, first, payload, exists)
 
             scales = self._scales(stage)
             count: Value = 1
             if self.run == 1:  # One lane copies the key's scale.
                 index: Value = first // 2 * self.tile_words + first % 2
-                source, mine = page.advance(within, SCALE_BYTES), quarter == 0
+                source, mine = self.pool.scales_base(slot, page).advance(within, SCALE_BYTES), quarter == 0
             else:  # Each lane copies the two scales of one tile.
                 index = quarter * self.tile_words
                 source, mine = page.advance(within + 2 * quarter, SCALE_BYTES), quarter < self.tiles
                 count = lanes.least(self.length - cursor.position, self.run)
             size = SCALE_BYTES * min(self.run, 2)
-            scales.copy_from(index, source, size, offset=self.pool.scales_offset, where=exists & mine)
+            if self.pool.has_scales:
+                scales.copy_from(index, source, size, offset=self.pool.scales_offset, where=exists & mine)
             visible |= lanes.pick(exists, ((1 << count) - 1) << first, 0)
         memory.commit_copies()
         return self._cursor(cursor.block, self._block(chunk + 2)), visible
 
     def _copy_payloads(self, stage: Shared, first: int, source: Pointer, where: Value) -> None:
-        """This lane's quarters of the run that starts with the quad's key `first`."""
+        """This lane's pieces of the run that starts with the quad's key `first`."""
         for key in range(first, first + self.run):
             for piece in range(self.pieces):
-                index = key // 2 * self.tile_words + self._piece_index(key % 2, piece)
-                offset = (key - first) * self.payload_bytes + piece * _PIECE_BYTES
+                index = key // 2 * self.tile_words + self._piece_start(key % 2, piece) + self.thread * 4
+                offset = (key - first) * self.payload_bytes + piece * _QUAD_BYTES
                 stage.copy_from(index, source, _PIECE_BYTES, offset=offset, where=where)

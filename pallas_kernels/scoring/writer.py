@@ -1,6 +1,6 @@
-"""The kernel that stores keys in the cache: RMSNorm, RoPE, and then the format's encoder.
+"""The kernel that stores keys in the cache: the format's encoder applies the norm and RoPE, and quantises.
 
-A CTA has a consecutive part of the keys (`batch`), and 8 or 32 lanes share each (`vectors`). Its only shared memory is
+A CTA has a consecutive part of the keys (`batch`), and 8 to 32 lanes share each (`vectors`). Its only shared memory is
 the 24 KiB of `repeats`, unless the slots are promised to be distinct.
 
 A few keys are bound by the latency of dependent reads, and many by memory or by the search for repeats.
@@ -10,13 +10,12 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.records import RmsNorm, Rope
 from pallas_kernels.scalars import Scalar
 from pallas_kernels.scoring import repeats
 from pallas_kernels.scoring.batch import Batch, Part
 from pallas_kernels.scoring.format import SCALE_BYTES, Encoder
 from pallas_kernels.scoring.pages import Cache
-from pallas_kernels.scoring.vectors import HEAD_DIM
+from pallas_kernels.scoring.vectors import HEAD_DIM, AnyNorm, AnyRope, Norm, Turn
 
 
 def store_keys(
@@ -27,8 +26,8 @@ def store_keys(
     keys: Global,
     slots: Global,
     skip_slot: Value | None,
-    rope: Rope[Global] | None,
-    norm: RmsNorm[Global] | None,
+    rope: AnyRope[Global] | None,
+    norm: AnyNorm[Global] | None,
     encoder: Encoder,
     distinct: bool,
     batch: Batch,
@@ -42,7 +41,7 @@ def store_keys(
     if not distinct:
         repeats.prepare(cta)
     lanes.await_previous_kernel()
-    pool, weight = cache.pool(layer), share.load(norm.weight) if norm else []
+    pool, my_norm = cache.pool(layer), norm and Norm.load(share, norm)
 
     def slot_of(index: Value) -> Value:
         slot = slots.integer(index, where=index < batch.stop)
@@ -55,13 +54,9 @@ def store_keys(
     @part.for_each
     def _(index: Value, exists: Value) -> None:
         x, slot = share.load(keys[index], exists), slot_of(index)
-        angles = rope and share.load_angles(share.angles(rope, index, exists))
-        if norm:
-            x = share.normalise(x, weight, norm.eps)
-        if angles:
-            x = [encoder.after_rope(share, half) for half in share.rotate(x, angles)]
+        x = encoder.prepare(share, x, my_norm, rope and Turn.load(share, rope, index, exists))
         if not distinct:
             exists &= repeats.is_last(cta, lanes.pick(exists, index - part.first, 0))
         page, within = pool.locate(slot)
-        scale = page.advance(pool.scales_offset + SCALE_BYTES * within)
+        scale = pool.scales_base(slot, page).advance(pool.scales_offset + SCALE_BYTES * within)
         encoder.store(share, x, page.advance(within, cache.format.payload_bytes), scale, exists & (slot >= 0))

@@ -1,6 +1,7 @@
 """The arguments that every op which stores keys shares: their checks, and the writer's launch."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 
@@ -8,10 +9,10 @@ from pallas_kernels import axes, checks, scalars
 from pallas_kernels.gpu.buffer import Buffer, Size
 from pallas_kernels.gpu.launcher import Launcher, Resources, bind
 from pallas_kernels.op import arguments
-from pallas_kernels.records import RmsNorm, Rope
+from pallas_kernels.records import KeyCache, LayerNorm, LeadingRope, RmsNorm, Rope
 from pallas_kernels.scoring import batch, pages, repeats
 from pallas_kernels.scoring.format import Encoder, KeyFormat
-from pallas_kernels.scoring.vectors import HEAD_DIM
+from pallas_kernels.scoring.vectors import HEAD_DIM, AnyNorm, AnyRope
 from pallas_kernels.scoring.writer import store_keys
 
 AXES = axes.vectors("slots", "rope.positions") | {"layer": 0}
@@ -22,11 +23,11 @@ _KEYS_PER_LAUNCH = batch.MOST_CTAS * batch.MOST_EACH
 
 @arguments
 class StoreKeys[A]:
-    cache: A
+    cache: KeyCache[A]
     keys: A
     slots: A
-    rope: Rope[A] | None
-    norm: RmsNorm[A] | None
+    rope: AnyRope[A] | None
+    norm: AnyNorm[A] | None
     skip_slot: int | None
     distinct: bool
     layer: int | A | None
@@ -40,36 +41,46 @@ def check_vectors(name: str, x: object, *leading: int | str) -> tuple[int, ...]:
     return shape
 
 
-def check_rope(rope: Rope[Buffer], tokens: int) -> None:
-    checks.record("rope", rope, Rope)
-    angles = (32, 2) if isinstance(rope.table, Buffer) and rope.table.ndim == 3 else (64,)
+def check_rope(rope: AnyRope[Buffer], tokens: int, kinds: Sequence[type] = (Rope,)) -> None:
+    checks.record("rope", rope, *kinds)
+    angles = (32, 2) if isinstance(rope, Rope) and getattr(rope.table, "ndim", 0) == 3 else (64,)
     table = checks.array("rope.table", rope.table, checks.WIDEST_FIRST, "positions", *angles)
     if not table.shape[0]:
         raise ValueError("rope.table must have at least one position, got none")
     checks.array("rope.positions", rope.positions, checks.INDEX, tokens)
-    checks.integer("rope.ratio", rope.ratio, 1, 128)
+    if isinstance(rope, LeadingRope):
+        checks.flag("rope.interleaved", rope.interleaved)
+    else:
+        checks.integer("rope.ratio", rope.ratio, 1, 128)
 
 
-def check(call: StoreKeys[Buffer], key_format: KeyFormat) -> None:
-    checks.distinct("cache", pages.check(call.cache, call.layer, key_format))
+def check(
+    call: StoreKeys[Buffer], key_format: KeyFormat, ropes: Sequence[type] = (Rope,), norms: Sequence[type] = (RmsNorm,)
+) -> None:
+    for name, x in pages.check(call.cache, call.layer, key_format).items():
+        checks.distinct(name, x)
     (count,) = check_vectors("keys", call.keys, "keys")
     checks.array("slots", call.slots, checks.INDEX, count)
     checks.flag("distinct", call.distinct)
     if call.skip_slot is not None:
         checks.integer("skip_slot", call.skip_slot, 0, 2**30)
     if call.rope is not None:
-        check_rope(call.rope, count)
+        check_rope(call.rope, count, ropes)
     if call.norm is not None:
-        checks.record("norm", call.norm, RmsNorm)
+        checks.record("norm", call.norm, *norms)
         checks.array("norm.weight", call.norm.weight, checks.FLOATS, HEAD_DIM)
         checks.number("norm.eps", call.norm.eps, 1)
+        if isinstance(call.norm, LayerNorm):
+            checks.optional("norm.bias", call.norm.bias, checks.FLOATS, HEAD_DIM)
 
 
 def launch(launcher: Launcher, call: StoreKeys[Buffer], key_format: KeyFormat, encoder: Encoder) -> None:
     cache, count = pages.operand(call.cache, call.layer, key_format), call.keys.shape[0]
     resources = Resources(batch.THREADS, shared={} if call.distinct else repeats.SHARED_WORDS)
     for turn in range(-(-count // _KEYS_PER_LAUNCH)):
-        keys, grid = batch.divide(turn * _KEYS_PER_LAUNCH, min((turn + 1) * _KEYS_PER_LAUNCH, count))
+        keys, grid = batch.divide(
+            turn * _KEYS_PER_LAUNCH, min((turn + 1) * _KEYS_PER_LAUNCH, count), encoder.most_lanes
+        )
         kernel = bind(
             store_keys,
             cache=cache,
@@ -83,5 +94,5 @@ def launch(launcher: Launcher, call: StoreKeys[Buffer], key_format: KeyFormat, e
             distinct=call.distinct,
             batch=keys,
         )
-        launcher.per_thread(kernel, resources, grid=grid, updates=[cache.pages])
-    call.cache.handle = cache.pages.handle  # The pages may be another view of it.
+        launcher.per_thread(kernel, resources, grid=grid, updates=jax.tree.leaves(cache))
+    jax.tree.leaves(call.cache)[0].handle = cache.pages.handle  # The pages may be another view of it.

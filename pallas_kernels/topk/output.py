@@ -19,6 +19,13 @@ type Mapper = Callable[[list[Value], list[Value]], Sequence[Sequence[Value] | No
 """`map(picks, which of them exist)` gives, for each output, the word to store for each pick."""
 
 
+def shifted(picks: list[Value], offset: Value | None) -> list[Value]:
+    """-1 where a sum would not fit an int32. An int64 offset beyond either end was saturated."""
+    if offset is None:
+        return picks
+    return [lanes.pick((offset > lanes.INT_MIN) & (offset < lanes.INT_MAX - x), x + offset, -1) for x in picks]
+
+
 @dataclasses.dataclass(frozen=True)
 class Destination:
     """One row of each output that has it."""

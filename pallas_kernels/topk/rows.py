@@ -11,7 +11,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
 from pallas_kernels.records import Table
 from pallas_kernels.topk.ordinals import Ranking, Row
-from pallas_kernels.topk.output import Destination
+from pallas_kernels.topk.output import Destination, shifted
 
 
 @pytree
@@ -64,15 +64,12 @@ class Results[A: Global]:
 
     def destination(self, rows: Rows[Global], index: Value, scores: Row, offsets: Global | None) -> Destination:
         exists = index < rows.count
-        offset = 0 if offsets is None else offsets.integer(index, where=exists)
+        offset = None if offsets is None else offsets.integer(index, where=exists)
         line = rows.table and tables.Line.of(rows.table, index, exists)
 
         def words(picks: list[Value], exist: list[Value]) -> list[list[Value] | None]:
             values = None if self.values is None else list(map(scores.score, picks, exist))
             slots = line.slots(picks, exist) if line and self.slots is not None else None
-            if offsets is not None:  # An int64 beyond either end was saturated.
-                fit = [(offset > lanes.INT_MIN) & (offset < lanes.INT_MAX - x) for x in picks]
-                picks = [lanes.pick(fits, x + offset, -1) for x, fits in zip(picks, fit, strict=True)]
-            return [picks, slots, values]
+            return [shifted(picks, offset), slots, values]
 
         return Destination(index, self.outputs, words)

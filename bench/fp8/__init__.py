@@ -1,0 +1,1 @@
+"""The indexer over FP8 and BF16 keys."""
