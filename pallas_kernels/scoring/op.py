@@ -226,7 +226,9 @@ class Scorer:
         self.launcher.per_thread(kernel, Resources(chosen.threads, shared=shared), grid=chosen.ctas, updates=updates)
 
     def _for_real_heads(self, chosen: config.Config) -> config.Config:
-        return dataclasses.replace(chosen, lacking=self.heads - self.call.q.shape[1])
+        return dataclasses.replace(
+            chosen, lacking=self.heads - self.call.q.shape[1], tag=tile_config.OVERRIDES.get("tag", "")
+        )
 
     def _groups(self) -> groups.Groups:
         call = self.call

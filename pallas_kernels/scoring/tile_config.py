@@ -40,6 +40,9 @@ class TileConfig:
     """See `Schedule.gap`."""
     registers: tuple[int, int] | None
     """Of a producer's thread and of a consumer's, if they differ."""
+    prefetch: int = 0
+    """Tiles that a CTA asks L2 for while the previous kernel runs; at most 32."""
+    tag: str = ""
 
     @property
     def rows(self) -> int:
@@ -74,13 +77,16 @@ def _rows_at_once(heads: int, rows: int) -> int:
 def choose(device: Device, heads: int, rows_per_request: int, is_small: bool) -> TileConfig:
     o = OVERRIDES
     at_once = _rows_at_once(heads, rows_per_request)
-    parts = groups.even_size(-(-rows_per_request // at_once), o.get("parts", 3))
-    consumers = o.get("consumers", 3 if parts == 3 else 2)
-    tiles = o.get("tiles", 4)
+    parts = groups.even_size(-(-rows_per_request // at_once), o.get("parts", 4 if at_once == 2 else 3))
+    consumers = o.get("consumers", max(parts, 2))
+    tiles = o.get("tiles", 4 if parts == 3 else 2)
     query_bytes, stage_bytes = parts * at_once * heads * HEAD_DIM, tiles * TILE * (HEAD_DIM + SCALE_BYTES)
     slots = o.get("slots", 2)
-    stages = min((device.shared_bytes - _OTHER_BYTES - slots * query_bytes) // stage_bytes, o.get("stages", 8))
-    registers = o.get("registers", (56, 152) if consumers == 3 else None)
+    stages = min(
+        (device.shared_bytes - _OTHER_BYTES - slots * query_bytes) // stage_bytes,
+        o.get("stages", 4 if parts < 3 else 8),
+    )
+    registers = o.get("registers", {3: (56, 152), 4: (32, 112)}.get(parts))
     return TileConfig(
         heads,
         at_once,
@@ -92,4 +98,6 @@ def choose(device: Device, heads: int, rows_per_request: int, is_small: bool) ->
         device.multiprocessors * o.get("ctas", 1),
         o.get("gap", 2),
         registers,
+        o.get("prefetch", 0),
+        o.get("tag", ""),
     )

@@ -53,6 +53,23 @@ class TiledCache:
     """In a layer."""
 
 
+class _Pages(NamedTuple):
+    """The layer of the cache that is used."""
+
+    ref: jax.Ref
+    page_size: int
+    slots: Value
+
+    def has(self, slot: Value) -> Value:
+        return lanes.below(slot, self.slots)
+
+    def tile(self, slot: Value) -> tuple[jax.Ref, jax.Ref]:
+        """The keys and the scales, from a tile's first slot."""
+        page, size = lanes.divide(slot, self.page_size), self.page_size
+        nth = lanes.divide(slot - page * size, TILE) if size > TILE else 0
+        return self.ref.at[page, pl.ds(nth * TILE, TILE)], self.ref.at[page, pl.ds(size + nth * SCALE_ROWS, SCALE_ROWS)]
+
+
 class _Note(NamedTuple):
     """What the consumers are told of a stretch."""
 
@@ -85,7 +102,10 @@ def score_tiles(
     config: TileConfig,
 ) -> None:
     if not warpgroup.is_interpreted:
-        _prefetch(context)
+        _prefetch_lines(context)
+        if config.prefetch and not within:
+            early = _Producer(warpgroup, config, context, groups, q, 0, weights, cache, layer)
+            pl.when(warpgroup.index == 0)(early.prefetch)
     warpgroup.await_previous_kernel()
     offset: Value = 0
     if within:
@@ -96,8 +116,7 @@ def score_tiles(
         if config.registers:
             plgpu.set_max_registers(config.registers[0], action="decrease")
         mine = groups.within(offset, context.rows) if within else groups
-        index = None if layer is None else scalars.read(layer)
-        _Producer(warpgroup, config, context, mine, q, offset, weights, cache, index).run()
+        _Producer(warpgroup, config, context, mine, q, offset, weights, cache, layer).run()
 
     def consume() -> None:
         if config.registers:
@@ -107,7 +126,7 @@ def score_tiles(
     lax.cond(warpgroup.index == config.consumers, produce, consume)
 
 
-def _prefetch(context: Context) -> None:
+def _prefetch_lines(context: Context) -> None:
     thread = lanes.thread_index()
     tables.prefetch_lines(context.table, thread)
     context.lengths.at(thread).prefetch(where=thread < context.rows)
@@ -137,26 +156,60 @@ class _Producer:
     """Of the slab, in `q`."""
     weights: Global
     cache: TiledCache
-    layer: Value | None
+    layer: scalars.Scalar | None
 
     def run(self) -> None:
-        turns = self._fold()(self._send_stretch, _Turns(lanes.ZERO, lanes.ZERO))
+        pages, schedule, cta, ctas = self._pages(), self._schedule(), self.warpgroup.cta, self.config.ctas
+        if self.warpgroup.is_interpreted:
+            fold: Fold[_Turns] = schedule.fold_row_by_row(cta, ctas)
+        else:
+            thread, sums = lanes.thread_index() & THREADS - 1, address_of(self.warpgroup.shared.sums, writes=True)[0]
+            crew = Crew(THREADS // 32, lanes.warp_index(thread), Shared(sums), lambda: lanes.all_of(THREADS, 1, True))
+            fold = schedule.fold(thread, cta, ctas, crew)
+        turns = fold(functools.partial(self._send_stretch, pages), _Turns(lanes.ZERO, lanes.ZERO))
         self._send_queries(_Note(0, 0, 0, 0), turns.queries)
 
-    def _fold(self) -> Fold[_Turns]:
-        config, context, groups, cta = self.config, self.context, self.groups, self.warpgroup.cta
+    def prefetch(self) -> None:
+        """Asks L2 for the CTA's first tiles while the previous kernel runs, as `prefetch` does for the other scorers."""
+        pages, thread, cta = self._pages(), lanes.thread_index(), self.warpgroup.cta
+
+        def ask(stretch: Stretch, room: Value) -> Value:
+            group, count = (
+                self.groups.get(stretch.row, self.context.rows),
+                lanes.least(stretch.stop - stretch.first, room),
+            )
+            line, position = tables.Line.of(self.context.table, group.first), (stretch.first + (thread & 31)) * TILE
+            slots = line.slot(position, line.fetch(position, thread & 31 < count))
+
+            @lanes.for_each(0, count)
+            def _(i: Value) -> None:
+                slot = lanes.shuffle(slots, i)
+
+                @pl.when(pages.has(slot))
+                def _() -> None:
+                    for part in pages.tile(slot):
+                        plgpu.async_prefetch(part)
+
+            lanes.for_each(group.first, group.first + group.count)(lambda row: plgpu.async_prefetch(self.q.at[row]))
+            return room - count
+
+        self._schedule().fold(thread, cta, self.config.ctas)(ask, lanes.i32(self.config.prefetch))
+
+    def _pages(self) -> _Pages:
+        if self.layer is None:
+            return _Pages(self.cache.pages, self.cache.page_size, self.cache.slots)
+        exists = lanes.below(layer := scalars.read(self.layer), self.cache.layers)
+        return _Pages(self.cache.pages.at[layer], self.cache.page_size, lanes.pick(exists, self.cache.slots, 0))
+
+    def _schedule(self) -> Schedule:
+        context, groups = self.context, self.groups
 
         def job(index: Value) -> Job:
             return Job(groups.longest(groups.get(index, context.rows), context.length))
 
-        schedule = Schedule(groups.count(context.rows), job, lambda n: lanes.divide_up(n, TILE), config.gap)
-        if self.warpgroup.is_interpreted:
-            return schedule.fold_row_by_row(cta, config.ctas)
-        thread, sums = lanes.thread_index() & THREADS - 1, address_of(self.warpgroup.shared.sums, writes=True)[0]
-        crew = Crew(THREADS // 32, lanes.warp_index(thread), Shared(sums), lambda: lanes.all_of(THREADS, 1, True))
-        return schedule.fold(thread, cta, config.ctas, crew)
+        return Schedule(groups.count(context.rows), job, lambda n: lanes.divide_up(n, TILE), self.config.gap)
 
-    def _send_stretch(self, stretch: Stretch, turns: _Turns) -> _Turns:
+    def _send_stretch(self, pages: _Pages, stretch: Stretch, turns: _Turns) -> _Turns:
         group, count = self.groups.get(stretch.row, self.context.rows), self.config.tiles
         line = tables.Line.of(self.context.table, self._leader(group, stretch.length))
 
@@ -165,7 +218,7 @@ class _Producer:
 
         def send_chunk(first: Value, state: tuple[Value, list[Value]]) -> tuple[Value, list[Value]]:
             (turn, fetched), following = state, entries(first + count)
-            self._send_keys([line.slot((first + i) * TILE, x) for i, x in enumerate(fetched)], turn)
+            self._send_keys(pages, [line.slot((first + i) * TILE, x) for i, x in enumerate(fetched)], turn)
             return turn + 1, following
 
         state = turns.keys, entries(stretch.first)
@@ -198,22 +251,17 @@ class _Producer:
 
         lanes.for_each(note.rows, self.config.rows)(lambda _: plgpu.barrier_arrive(arrived))
 
-    def _send_keys(self, slots: list[Value], turn: Value) -> None:
+    def _send_keys(self, pages: _Pages, slots: list[Value], turn: Value) -> None:
         """`slots` has each tile's first."""
-        shared, cache, size = self.warpgroup.shared, self.cache, self.cache.page_size
-        held = cache.slots if self.layer is None else lanes.pick(lanes.below(self.layer, cache.layers), cache.slots, 0)
-        exist = [lanes.below(slot, held) for slot in slots]
+        shared, exist = self.warpgroup.shared, list(map(pages.has, slots))
         stage = _claim(shared.keys_read, turn, self.config.stages)
         shared.present[stage] = sum(lanes.pick(exists, 1 << i, 0) for i, exists in enumerate(exist))
         arrived = shared.keys_arrived.at[stage]
 
         def copy(tile: int, slot: Value) -> None:
-            index = lanes.divide(slot, size)
-            page = cache.pages.at[index] if self.layer is None else cache.pages.at[self.layer, index]
-            first = lanes.divide(slot - index * size, TILE) if size > TILE else 0
-            keys, scales = pl.ds(first * TILE, TILE), pl.ds(size + first * SCALE_ROWS, SCALE_ROWS)
-            plgpu.copy_gmem_to_smem(page.at[keys], shared.keys.for_copies.at[stage, tile], arrived)
-            plgpu.copy_gmem_to_smem(page.at[scales], shared.scales.at[stage, tile], arrived)
+            keys, scales = pages.tile(slot)
+            plgpu.copy_gmem_to_smem(keys, shared.keys.for_copies.at[stage, tile], arrived)
+            plgpu.copy_gmem_to_smem(scales, shared.scales.at[stage, tile], arrived)
 
         def skip() -> None:
             plgpu.barrier_arrive(arrived)

@@ -5,6 +5,9 @@ own. Each later one spans the bin that held the cut (or, if none did, everything
 is taken whole or holds only one value. Nothing is buffered, so no distribution can overflow anything. A cluster only
 guesses the maximum, from a sample. A bad guess costs it further passes, and changes no result.
 
+An indexer's float32 scores have either sign, so their cut is often far below their maximum, and they need two passes
+anyway. Their first histogram spans every value, which spares the search for the maximum too.
+
     high                               low
     |  3  |  9  | 40  | 700 | ...      |        k = 100: 52 lie above the fourth bin, so 48 more are needed from it
                       /     \\
@@ -140,6 +143,8 @@ class Goal(NamedTuple):
     """Some ordinals may exceed `top`."""
     is_wide: bool = False
     """Ordinals may be any int32, which leaves no margin for rounding a range."""
+    spans_all: Value = False
+    """The first histogram reaches down to the floor."""
 
 
 def _binade(dtype_name: str) -> int:
@@ -152,9 +157,15 @@ def guess(sample: list[Value], dtype_name: str) -> Value:
     return lanes.least(lanes.warp_reduce("max", lanes.largest(sample)), HIGHEST - headroom) + headroom
 
 
+def guess_from_floor(floor: Value) -> Value:
+    """For float32 scores whose cut is likely to lie just above the floor: most of a binade, so that bins are narrow."""
+    reach = _binade("float32") * 7 // 8
+    return lanes.least(floor, HIGHEST - reach) + reach
+
+
 def find(team: Team, part: Part, memory: Shared, dtype_name: str, goal: Goal) -> Cut:
     """`dtype_name` is that of the scores."""
-    first_range = _FIRST_RANGE * _binade(dtype_name) - 1
+    first_range = lanes.pick(goal.spans_all, _ANY_RANGE, _FIRST_RANGE * _binade(dtype_name) - 1)
     top, zero = lanes.greatest(goal.top, goal.floor), lanes.i32(0)
     # With the range starting at a round number, round ordinals such as 0 and -inf are on their bins' edges in any pass.
     bits = _bin_bits(lanes.least_unsigned(top - goal.floor, first_range)) + _ROUNDING_BITS

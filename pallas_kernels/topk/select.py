@@ -26,6 +26,7 @@ A few rows are bound by the latency of barriers, three or so for each histogram.
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -85,7 +86,9 @@ class _Selection:
         """Of what is searched first."""
         spread = config.cluster > 1 and (scores.end if config.fused else self.length) > config.most_alone
         self.team = Team(cta, config, spread, lanes.warp_index(cta.thread))
-        self.guesses: Value = scores.ceiling is None and config.can_guess and spread
+        self.surveys = scores.dtype != np.int32 or scores.ranking is not None
+        """Not among the float32 ordinals of an indexer; see `cut`."""
+        self.guesses: Value = self.surveys and scores.ceiling is None and config.can_guess and spread
         """Whether a sample stands in for the row's maximum."""
         if self.guesses is not False and config.segment:
             self.guesses &= scores.end <= config.direct
@@ -134,7 +137,21 @@ class _Selection:
         all_win: Value = scores.end <= self.k
         if team.spread is not False:  # CTAs learn their places by counting.
             all_win &= ~team.spread
-        needs_no_survey = all_win | self.is_segmented
+        if self.surveys:
+            goal = self._surveyed_goal(part, floor, top, sample, all_win | self.is_segmented)
+        else:
+            top = lanes.pick(self.is_segmented, cut.guess_from_floor(floor), top)
+            is_whole = self.is_segmented is False or scores.end <= self.config.direct
+            goal = self._goal(floor, top)._replace(is_guess=self.is_segmented, spans_all=is_whole)
+        goal = goal._replace(all_win=all_win if self.config.most_k else True)
+        found = cut.find(team, part, self._memory(_AMONG_SCORES), scores.dtype.name, goal)
+        team.either(lanes.leave_cluster, lambda: None)
+        return collect.collect(team, part, self._memory(_AMONG_SCORES) + cut.WORDS, found, self.cta.shared.winners)
+
+    def _surveyed_goal(
+        self, part: Part, floor: Value, top: Value, sample: list[Value], needs_no_survey: Value
+    ) -> cut.Goal:
+        scores = self.scores
         if sample:
             # Without the shuffles the compiler would wait for the sample before it began to load the part.
             guess = cut.guess(scores.ordinals([lanes.shuffle_xor(x, 1) for x in sample]), scores.dtype.name)
@@ -142,10 +159,7 @@ class _Selection:
         top = lax.cond(needs_no_survey, lambda: lanes.i32(top), lambda: self._survey(_AMONG_SCORES, part))
         if scores.ceiling is not None:
             part.cap(top)
-        goal = self._goal(floor, top)._replace(all_win=all_win if self.config.most_k else True, is_guess=self.guesses)
-        found = cut.find(team, part, self._memory(_AMONG_SCORES), scores.dtype.name, goal)
-        team.either(lanes.leave_cluster, lambda: None)
-        return collect.collect(team, part, self._memory(_AMONG_SCORES) + cut.WORDS, found, self.cta.shared.winners)
+        return self._goal(floor, top)._replace(is_guess=self.guesses)
 
     def _goal(self, floor: Value, top: Value) -> cut.Goal:
         return cut.Goal(self.k, floor, top, is_wide=self.scores.ranking is not None)
@@ -165,7 +179,9 @@ class _Selection:
         config, team, shared, memory = self.config, self.team, self.cta.shared, self._memory(_AMONG_MAXIMA)
 
         def search(part: Part) -> tuple[Value, Value, Winners]:
-            goal = self._goal(self.scores.bounds[0], self._survey(_AMONG_MAXIMA, part))._replace(spare=config.spare)
+            floor, highest = self.scores.bounds
+            top = self._survey(_AMONG_MAXIMA, part) if self.surveys else lanes.i32(highest)
+            goal = self._goal(floor, top)._replace(spare=config.spare, spans_all=not self.surveys)
             found = cut.find(part.team, part, memory, self.scores.dtype.name, goal)
             return found.low, goal.top, collect.collect(part.team, part, memory + cut.WORDS, found, shared.listed)
 
