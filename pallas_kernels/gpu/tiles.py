@@ -28,13 +28,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
-from pallas_kernels.gpu import tensor_core
+from pallas_kernels.gpu import tensor_core, unstable
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.kernel import CLUSTER_AXIS, GRID_AXIS, ONE_BYTE, WARPGROUP_AXIS, Kernel, Layout, Passed
 from pallas_kernels.gpu.ptx import Value
 
 _ENDLESS = 2**31 - 1
 _TMA_ALIGNMENT = 16
+_EVICT_FIRST = 0x12F0 << 48
+"""What `createpolicy.fractional.L2::evict_first` gives."""
 _SWIZZLE = plgpu.SwizzleTransform(128)
 
 
@@ -81,6 +83,11 @@ class Rows:
             if is_interpreted
             else plgpu.RefUnion(plgpu.SMEM(self.shape, self.dtype, transforms=(_SWIZZLE,)), tiled)
         )
+
+
+def read_once() -> None:
+    """Says of the latest copy to shared memory that L2 should drop its source first. It is only a hint."""
+    plgpu.inline_mgpu()(lambda _: unstable.hint_latest_copy(_EVICT_FIRST))()
 
 
 def registers(products: jax.Array) -> list[list[Value]]:

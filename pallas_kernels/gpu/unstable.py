@@ -22,7 +22,7 @@ from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, func, llvm
+from jaxlib.mlir.dialects import arith, func, llvm, nvvm
 
 ir_type = mosaic_utils.dtype_to_ir_type
 memref_pointer = mosaic_utils.memref_ptr
@@ -139,6 +139,18 @@ def pass_grid(module: bytes, place: int, cluster: int) -> bytes:
             edited := io.BytesIO(), desired_version=0
         )
     return edited.getvalue()
+
+
+def hint_latest_copy(policy: int) -> None:
+    """While lowering: gives L2 a policy for the TMA copy that has just been emitted. Pallas has no argument for that."""
+    emitted = reversed(list(ir.InsertionPoint.current.block.operations))
+    if copy := next((x for x in emitted if isinstance(x, nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp)), None):
+        with ir.InsertionPoint(copy):
+            nvvm.cp_async_bulk_tensor_shared_cluster_global(
+                copy.dstMem, copy.tmaDescriptor, list(copy.coordinates), copy.mbar, [],
+                l2_cache_hint=mosaic_utils.c(policy, ir.IntegerType.get_signless(64)), predicate=copy.predicate,
+            )  # fmt: skip
+        copy.operation.erase()
 
 
 @functools.cache

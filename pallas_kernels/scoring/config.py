@@ -43,7 +43,6 @@ class Config:
     """Products are in INT8 wherever that is exact."""
     lacking: int = 0
     """How many of the last heads the query does not have."""
-    tag: str = ""
 
     @property
     def threads(self) -> int:

@@ -226,9 +226,7 @@ class Scorer:
         self.launcher.per_thread(kernel, Resources(chosen.threads, shared=shared), grid=chosen.ctas, updates=updates)
 
     def _for_real_heads(self, chosen: config.Config) -> config.Config:
-        return dataclasses.replace(
-            chosen, lacking=self.heads - self.call.q.shape[1], tag=tile_config.OVERRIDES.get("tag", "")
-        )
+        return dataclasses.replace(chosen, lacking=self.heads - self.call.q.shape[1])
 
     def _groups(self) -> groups.Groups:
         call = self.call

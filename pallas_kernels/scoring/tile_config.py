@@ -42,7 +42,8 @@ class TileConfig:
     """Of a producer's thread and of a consumer's, if they differ."""
     prefetch: int = 0
     """Tiles that a CTA asks L2 for while the previous kernel runs; at most 32."""
-    tag: str = ""
+    reads_once: bool = False
+    """No other group needs the keys, so they need not push the scores out of L2."""
 
     @property
     def rows(self) -> int:
@@ -98,6 +99,6 @@ def choose(device: Device, heads: int, rows_per_request: int, is_small: bool) ->
         device.multiprocessors * o.get("ctas", 1),
         o.get("gap", 2),
         registers,
-        o.get("prefetch", 0),
-        o.get("tag", ""),
+        o.get("prefetch", 16 * (rows_per_request <= 16)),
+        rows_per_request <= parts * at_once,
     )

@@ -29,7 +29,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import scalars, tables
-from pallas_kernels.gpu import lanes
+from pallas_kernels.gpu import lanes, tiles
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value, address_of
 from pallas_kernels.gpu.pytree import pytree, static
@@ -259,9 +259,10 @@ class _Producer:
         arrived = shared.keys_arrived.at[stage]
 
         def copy(tile: int, slot: Value) -> None:
-            keys, scales = pages.tile(slot)
-            plgpu.copy_gmem_to_smem(keys, shared.keys.for_copies.at[stage, tile], arrived)
-            plgpu.copy_gmem_to_smem(scales, shared.scales.at[stage, tile], arrived)
+            for source, target in zip(pages.tile(slot), (shared.keys.for_copies, shared.scales), strict=True):
+                plgpu.copy_gmem_to_smem(source, target.at[stage, tile], arrived)
+                if self.config.reads_once and not self.warpgroup.is_interpreted:
+                    tiles.read_once()
 
         def skip() -> None:
             plgpu.barrier_arrive(arrived)

@@ -64,6 +64,8 @@ class Config:
     """Segments that may be listed beyond the best `k`."""
     adapts: bool = False
     """A part that is short enough is searched with one octet a thread, by code of its own."""
+    surveys: bool = True
+    """The first histogram lies just below the row's maximum. Otherwise it spans every value; see `cut`."""
 
     @property
     def most_listed(self) -> int:

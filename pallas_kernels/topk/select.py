@@ -26,7 +26,6 @@ A few rows are bound by the latency of barriers, three or so for each histogram.
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -86,9 +85,7 @@ class _Selection:
         """Of what is searched first."""
         spread = config.cluster > 1 and (scores.end if config.fused else self.length) > config.most_alone
         self.team = Team(cta, config, spread, lanes.warp_index(cta.thread))
-        self.surveys = scores.dtype != np.int32 or scores.ranking is not None
-        """Not among the float32 ordinals of an indexer; see `cut`."""
-        self.guesses: Value = self.surveys and scores.ceiling is None and config.can_guess and spread
+        self.guesses: Value = config.surveys and scores.ceiling is None and config.can_guess and spread
         """Whether a sample stands in for the row's maximum."""
         if self.guesses is not False and config.segment:
             self.guesses &= scores.end <= config.direct
@@ -137,7 +134,7 @@ class _Selection:
         all_win: Value = scores.end <= self.k
         if team.spread is not False:  # CTAs learn their places by counting.
             all_win &= ~team.spread
-        if self.surveys:
+        if self.config.surveys:
             goal = self._surveyed_goal(part, floor, top, sample, all_win | self.is_segmented)
         else:
             top = lanes.pick(self.is_segmented, cut.guess_from_floor(floor), top)
@@ -180,8 +177,8 @@ class _Selection:
 
         def search(part: Part) -> tuple[Value, Value, Winners]:
             floor, highest = self.scores.bounds
-            top = self._survey(_AMONG_MAXIMA, part) if self.surveys else lanes.i32(highest)
-            goal = self._goal(floor, top)._replace(spare=config.spare, spans_all=not self.surveys)
+            top = self._survey(_AMONG_MAXIMA, part) if config.surveys else lanes.i32(highest)
+            goal = self._goal(floor, top)._replace(spare=config.spare, spans_all=not config.surveys)
             found = cut.find(part.team, part, memory, self.scores.dtype.name, goal)
             return found.low, goal.top, collect.collect(part.team, part, memory + cut.WORDS, found, shared.listed)
 
