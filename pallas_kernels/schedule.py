@@ -99,7 +99,7 @@ class Schedule:
         self, thread: Value, worker: Value, workers: int, crew: Crew | None = None
     ) -> Callable[[Callable[[Stretch], None]], None]:
         """A decorator, which runs its function for each stretch that falls to a worker."""
-        fold = self.fold(thread, worker, workers, crew)
+        fold: Fold[None] = self.fold(thread, worker, workers, crew)
         return lambda work: fold(lambda stretch, _: work(stretch), None)
 
     def fold[T](self, thread: Value, worker: Value, workers: int, crew: Crew | None = None) -> Fold[T]:

@@ -42,6 +42,7 @@ def index_scores(
     lengths: jax.Array | None = None,
     *,
     candidates: jax.Array | None = None,
+    starts: jax.Array | None = None,
     fill: bool = True,
     positions: jax.Array | None = None,
     layer: int | jax.Array | None = None,
@@ -51,6 +52,9 @@ def index_scores(
 ) -> jax.Array:
     lengths = tables.visible_keys(table, lengths, positions)
     seen = _dense_positions(table, lengths) if candidates is None else _candidate_positions(candidates, lengths)
+    if starts is not None:
+        seen = jnp.arange(tables.capacity(table)) - jnp.clip(starts, 0, tables.capacity(table))[:, None]
+        seen = jnp.where(seen < lengths[:, None], seen, -1).astype(jnp.int32)
     return _scores_at(fp4.queries(q, q_scales), weights, cache, tables.slots_of(table, seen), layer)[0]
 
 

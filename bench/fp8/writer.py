@@ -38,7 +38,7 @@ def _turn_and_mix(x: torch.Tensor, rope: pk.LeadingRope[torch.Tensor]) -> torch.
     """DeepSeek-V3.2's separate kernels, on `[tokens, heads, 128]`. The first works in place, and wants keys too."""
     turn = _sglang("attention.rope").apply_rope_with_cos_sin_cache_inplace
     turn(q=x[..., :64], k=x.new_empty(len(x), 1, 64), cos_sin_cache=rope.table, positions=rope.positions, is_neox=True)
-    return _sglang("quantization.hadamard").hadamard_transform(x, scale=128**-0.5)  # type: ignore[no-any-return]
+    return _sglang("quantization.hadamard").hadamard_transform(x, scale=128**-0.5)
 
 
 def sglang_store(model: str, x: Any) -> Any:
@@ -86,7 +86,7 @@ def store(model: str, tokens: int) -> Case:
         return torch.equal(got, ours(fresh))
 
     calls = {"ours": ours, "sglang": lambda x: sglang_store(model, x)}
-    return make, {"fp8 store": Task(tokens * (256 + 256 + 132 + 16), calls, check, updates=True)}  # type: ignore[arg-type]
+    return make, {"fp8 store": Task(tokens * (256 + 256 + 132 + 16), calls, check, updates=True)}
 
 
 def queries(model: str, rows: int) -> Case:
@@ -109,4 +109,4 @@ def queries(model: str, rows: int) -> Case:
         return not any(map(_differing, got, ours(x)))
 
     calls = {"ours": ours, "sglang": lambda x: sglang_queries(model, x)}
-    return make, {"fp8 queries": Task(rows * (_HEADS * 390 + 264), calls, check, updates=True)}  # type: ignore[arg-type]
+    return make, {"fp8 queries": Task(rows * (_HEADS * 390 + 264), calls, check, updates=True)}

@@ -8,7 +8,6 @@ from pallas_kernels.indexer import api, op, pooled, sharding, tails
 from pallas_kernels.indexer.layer import ConsumerLayer, DenseLayer, SourceLayer
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import KeyCache, Selection, Table
-from pallas_kernels.scoring.op import Scores
 
 _CACHE_PARTS = "cache_kind", "cache_scales"
 _LATER = "q_scales", *_CACHE_PARTS
@@ -23,6 +22,7 @@ def index_scores(
     lengths: Tensor | None = None,
     *,
     candidates: Tensor | None = None,
+    starts: Tensor | None = None,
     fill: bool = True,
     positions: Tensor | None = None,
     layer: int | Tensor | None = None,
@@ -34,9 +34,10 @@ def index_scores(
     copy: bool = False,
 ) -> Tensor:
     """Scores each row's visible keys, in any cache. All else is as in `fp4_scores`, which this is for a bare array."""
-    call = Scores(
-        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, candidates, fill
-    )
+    call = op.IndexScores(
+        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, candidates, fill,
+        starts,
+    )  # fmt: skip
     return dispatch.run(op.INDEX_SCORES, call, out, implementation, copy)
 
 

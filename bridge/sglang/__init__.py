@@ -18,6 +18,7 @@ from pallas_kernels.bridge.sglang.minimax import (
 )
 from pallas_kernels.bridge.sglang.selection import (
     fp4_index_logits_paged,
+    topk_from_pooled_history_logits,
     topk_page_transform,
     topk_transform_packed_v2,
     topk_transform_paged_v2,
@@ -37,6 +38,7 @@ __all__ = [
     "make_candidate_indexer",
     "make_full_topk_indexer",
     "scatter_mamba_states_after_mtp_verify",
+    "topk_from_pooled_history_logits",
     "topk_page_transform",
     "topk_transform_packed_v2",
     "topk_transform_paged_v2",

@@ -1,12 +1,14 @@
 """What all adapters share."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
 
 KERNELS: dict[str, Any] = {"implementation": "pallas"}
 """SGLang's own kernels are a better fallback than XLA."""
+PREFILL_BUDGET = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,12 @@ def doublings(most: int) -> list[int]:
 
 def rows_each(rows: int, promised: int) -> int:
     return promised if promised > 1 and rows % promised == 0 else 1
+
+
+def starts_of(counts: list[int], device: torch.device) -> torch.Tensor:
+    """`row_starts`, without waiting for the device."""
+    offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, pin_memory=device.type == "cuda")
+    return offsets.to(device, non_blocking=True)
 
 
 def gatherer(ranks: Any) -> dict[str, Any]:

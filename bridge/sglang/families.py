@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from pallas_kernels.bridge.hooks import Hook
-from pallas_kernels.bridge.sglang import indexers, kda, kda_backend, minimax, selection, writer
+from pallas_kernels.bridge.sglang import fp8, indexers, kda, kda_backend, minimax, selection, writer
 from pallas_kernels.bridge.sglang.common import Server
 
 _KERNELS, _ATTENTION = "sglang.kernels.ops", "sglang.srt.layers.attention"
@@ -33,6 +33,16 @@ def _indexer() -> Family:
             hook = Hook(f"indexer.{role}_{phase}", getattr(indexers, method), indexers.layer_kind)
             hooks |= {f"{_V41}.{owner}.{method}": hook for owner in owners}
     return Family(hooks, indexers.warm_up)
+
+
+def _fp8() -> Family:
+    indexer, backend = f"{_ATTENTION}.dsa.dsa_indexer.Indexer", f"{_ATTENTION}.dsv4.indexer.C4IndexerBackendMixin"
+    hooks = {
+        f"{indexer}._get_topk_paged": Hook("fp8.decode", fp8.get_topk_paged, fp8.layer_kind),
+        f"{indexer}._get_topk_ragged": Hook("fp8.prefill", fp8.get_topk_ragged, fp8.layer_kind),
+        f"{backend}.forward_c4_indexer": Hook("fp8.compressed", fp8.forward_c4_indexer, fp8.compressed_kind),
+    }
+    return Family(hooks, fp8.warm_up)
 
 
 def _topk() -> Family:
@@ -88,6 +98,7 @@ def make() -> dict[str, Family]:
         "indexer": _indexer(),
         "writer": Family({f"{_V4}.fp4_indexer_rope.index_k_norm_rope_pack_store": store}, writer.warm_up),
         "scorer": Family({f"{_V4}.fp4_indexer.fp4_index_logits_paged": scores}),
+        "fp8": _fp8(),
         "topk": _topk(),
         "minimax": _minimax(),
         "kda": _kda(),

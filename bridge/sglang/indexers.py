@@ -12,18 +12,11 @@ from torch import Tensor
 from pallas_kernels import checks
 from pallas_kernels.bridge import api
 from pallas_kernels.bridge.hooks import require
-from pallas_kernels.bridge.sglang.common import KERNELS, Server, gatherer, rows_each
+from pallas_kernels.bridge.sglang.common import KERNELS, PREFILL_BUDGET, Server, gatherer, rows_each, starts_of
 from pallas_kernels.records import PageTable, Selection, TokenTable
 
-_PREFILL_BUDGET = 2**29
 _PAGE_TOKENS = 256
 """SGLang has no other page size for this model."""
-
-
-def _starts(counts: list[int], device: torch.device) -> Tensor:
-    """Without waiting for the device."""
-    offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, pin_memory=device.type == "cuda")
-    return offsets.to(device, non_blocking=True)
 
 
 def _queries(inputs: Any) -> dict[str, Tensor]:
@@ -46,7 +39,7 @@ class Publication:
 
     def tail(self, rows_per_request: list[int]) -> "Publication":
         assert self.row_starts is not None, "only a prefill's publication has a tail"
-        starts = _starts(rows_per_request, self.blocks.device)
+        starts = starts_of(rows_per_request, self.blocks.device)
         blocks = api.keep_tails(self.blocks, self.row_starts, starts, rows=sum(rows_per_request), **KERNELS)
         return Publication(blocks, starts)
 
@@ -90,12 +83,12 @@ class _Layers:
     def _prefill(self, inputs: Any) -> dict[str, Any]:
         rows, counts = len(inputs.positions), inputs.rows_per_request
         require(rows and counts and inputs.seq_lens_cpu, "rows, with their counts and lengths on the host")
-        row_starts = _starts(counts, inputs.positions.device)
+        row_starts = starts_of(counts, inputs.positions.device)
         table = self._prefill_table(inputs, row_starts)
         return self._common(inputs) | dict(
             table=table,
             row_starts=row_starts,
-            memory_budget=_PREFILL_BUDGET,
+            memory_budget=PREFILL_BUDGET,
             out=Selection(inputs.out_raw_indices, inputs.out_page_indices),
         )
 

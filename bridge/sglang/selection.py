@@ -91,3 +91,17 @@ def topk_page_transform(
     slots = page_table.new_empty(len(input), topk) if output_idx is None else output_idx[:, :topk]
     api.top_k(input, topk, end, table=PageTable(page_table, page_size), out=Selection(None, slots), **KERNELS)
     return slots
+
+
+def topk_from_pooled_history_logits(
+    logits: Tensor, group_lengths: Tensor, kpool: int, topk: int, page_table: Tensor | None = None,
+    topk_offsets: Tensor | None = None, seq_lens: Tensor | None = None, row_starts: Tensor | None = None,
+    out_rows: int | None = None, page_table_row_index: Tensor | None = None, topk_v2_plan: Tensor | None = None,
+) -> Tensor:
+    """GLM-5-Next's. It takes two kernels to SGLang's one, so the plugin does not hook it."""
+    require(seq_lens is not None and topk % kpool == 0, "seq_lens, and a topk of whole pools")
+    assert seq_lens is not None
+    picks = api.top_k(logits, topk // kpool, group_lengths, starts=row_starts, **KERNELS)
+    table = None if page_table is None else TokenTable(page_table, page_table_row_index)
+    out = picks.new_empty(out_rows or len(picks), topk + kpool - 1)
+    return api.expand_pooled(picks, seq_lens, pool_size=kpool, table=table, offsets=topk_offsets, out=out, **KERNELS)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pallas_kernels.bridge.hooks import Hook, Tally
-from pallas_kernels.bridge.transformers import kda, minimax, top_k
+from pallas_kernels.bridge.transformers import indexer, kda, minimax, top_k
 from pallas_kernels.bridge.transformers.common import Layer
 from pallas_kernels.op import Implementation
 
@@ -23,7 +23,9 @@ _ADAPTERS: dict[str, tuple[str, Callable[..., Any], Callable[..., Hashable]]] = 
     "KimiLinearDeltaAttention": _DECODE,
     "Glm5NextTextLinearAttention": _DECODE,
     "MiniMaxM3VLIndexer": ("minimax.indexer", minimax.forward, minimax.kind),
-    **dict.fromkeys(("DeepseekV32Indexer", "GlmMoeDsaIndexer", "DeepseekV4Indexer", "Glm5NextTextIndexer"), _TOP_K),
+    **dict.fromkeys(("DeepseekV32Indexer", "GlmMoeDsaIndexer"), ("indexer", indexer.forward, indexer.kind)),
+    "DeepseekV4IndexerScorer": ("indexer.scores", indexer.score_compressed, indexer.compressed_kind),
+    **dict.fromkeys(("DeepseekV4Indexer", "Glm5NextTextIndexer"), _TOP_K),
 }
 """By the name of a layer's class. A subclass may do something else, and is left alone."""
 
@@ -55,7 +57,7 @@ def _own_code(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def patch(model: torch.nn.Module, *, implementation: Implementation = None) -> Patch:
-    """Replaces, in place, KDA's decode step, MiniMax-M3's indexer and the top-k of DeepSeek's sparse attention.
+    """Replaces, in place, KDA's decode step and the indexers of MiniMax-M3, DeepSeek and GLM-5.
 
     No weight changes or is copied, and a cache stays usable by the model's own code. That code still runs in training,
     under `torch.compile`, and for any call that our kernels do not take.

@@ -1,7 +1,6 @@
-"""The top-k that ends the indexers of DeepSeek-V3.2, V4, GLM-5 and GLM-5-Next.
+"""The top-k that ends the indexers of DeepSeek-V4 and GLM-5-Next, whose own code runs up to it.
 
-Their scoring differs from model to model and stays their own. Each multiplies by its head weights just before it
-selects, so marking those marks the scores, whose `topk` is then ours.
+Each multiplies by its head weights just before it selects, so marking those marks the scores, whose `topk` is ours.
 """
 
 import contextvars
@@ -25,18 +24,17 @@ class _Best(NamedTuple):
     indices: Tensor
 
 
-def _best(scores: Tensor, k: int, dim: int = -1) -> Any:
-    """Ascending by index, where torch's descend by score. The models use them as a set."""
-    assert dim == -1
-    if not 0 < k < scores.shape[-1] <= checks.MAX_WIDTH:
-        return (
-            scores.topk(k)
-            if k < scores.shape[-1]
-            else _Best(torch.arange(k, device=scores.device).repeat(*scores.shape[:-1], 1))
-        )
+def best(scores: Tensor, k: int, options: dict[str, Any]) -> Tensor:
+    """int32, and ascending by index, where torch's descend by score. The models use them as a set."""
+    if k == scores.shape[-1]:
+        return torch.arange(k, dtype=torch.int32, device=scores.device).repeat(*scores.shape[:-1], 1)
     with dispatch.coarsely():
-        picks = api.top_k(scores.detach().flatten(0, -2), k, **_options.get())
-    return _Best(picks.view(*scores.shape[:-1], k).long())
+        return api.top_k(scores.detach(), k, **options)
+
+
+def _best(scores: Tensor, k: int, dim: int = -1) -> Any:
+    assert dim == -1
+    return _Best(best(scores, k, _options.get()).long()) if k else scores.topk(k)
 
 
 class _Marked(Tensor):

@@ -38,7 +38,7 @@ def quantize_queries(
     def _(index: Value, exists: Value) -> None:
         x = share.load(vector_at(q, index), exists)
         weight = vector_at(weights, index, 0).base.load(weights.dtype.itemsize, where=exists, other=0)
-        x = quantiser.transform(share, x, None, rope and Turn.load(share, rope, token(index), exists))
+        x = quantiser.transform(share, x, None, Turn.load(share, rope, token(index), exists) if rope else None)
         scale = quantiser.store_values(share, x, vector_at(out_q, index).base, exists)
         scaled = floats.widen(weight, weights.dtype)[0] * weight_scale * scale
         vector_at(out_weights, index, 0).base.store(4, scaled.words, where=exists & (share.lane == 0))

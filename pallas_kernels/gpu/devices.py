@@ -82,10 +82,11 @@ class Device:
 
 
 A100 = Device("NVIDIA A100", (8, 0), 108, 163 * 1024)
+L40S = Device("NVIDIA L40S", (8, 9), 142, 99 * 1024)
 H100 = Device("NVIDIA H100", (9, 0), 132)
 B200 = Device("NVIDIA B200", (10, 0), 148)
 RTX_PRO_6000 = Device("NVIDIA RTX PRO 6000", (12, 0), 188, 99 * 1024)
-EXAMPLES = {device.architecture: device for device in (A100, H100, B200, RTX_PRO_6000)}
+EXAMPLES = {device.architecture: device for device in (A100, L40S, H100, B200, RTX_PRO_6000)}
 
 traced_for: contextvars.ContextVar[tuple[int, int]] = contextvars.ContextVar("traced_for")
 """The capability whose instructions the kernel now being traced may use."""

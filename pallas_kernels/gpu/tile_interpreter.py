@@ -119,7 +119,7 @@ def _contents(layout: Layout, view: np.ndarray) -> np.ndarray:
     if layout.dtype.kind == "i":
         view = view.clip(lanes.INT_MIN, lanes.INT_MAX)
     padded = np.zeros(_padded(view.shape), np.int32 if layout.dtype.kind == "i" else np.float32)
-    padded[*map(slice, view.shape), ...] = view
+    padded[tuple(slice(size) for size in view.shape)] = view
     return padded.ravel() if padded.size else np.zeros(1, padded.dtype)
 
 

@@ -37,7 +37,8 @@ _ENDLESS = 2**31 - 1
 _TMA_ALIGNMENT = 16
 _EVICT_FIRST = 0x12F0 << 48
 """What `createpolicy.fractional.L2::evict_first` gives."""
-_SWIZZLE = plgpu.SwizzleTransform(128)
+_SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+_EIGHT_ROWS = plgpu.TilingTransform((8, 128))  # type: ignore[abstract]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,12 +78,9 @@ class Rows:
 
     def scratch(self, is_interpreted: bool) -> object:
         """The interpreter would keep the two views apart, and needs no tiles."""
-        tiled = plgpu.SMEM(self.shape, self.dtype, transforms=(plgpu.TilingTransform((8, self.shape[-1])), _SWIZZLE))
-        return (
-            [tiled]
-            if is_interpreted
-            else plgpu.RefUnion(plgpu.SMEM(self.shape, self.dtype, transforms=(_SWIZZLE,)), tiled)
-        )
+        tiled = plgpu.SMEM(self.shape, self.dtype, transforms=(_EIGHT_ROWS, _SWIZZLE))
+        untiled = plgpu.SMEM(self.shape, self.dtype, transforms=(_SWIZZLE,))
+        return [tiled] if is_interpreted else plgpu.RefUnion(untiled, tiled)
 
 
 def read_once() -> None:

@@ -142,15 +142,17 @@ def pass_grid(module: bytes, place: int, cluster: int) -> bytes:
 
 
 def hint_latest_copy(policy: int) -> None:
-    """While lowering: gives L2 a policy for the TMA copy that has just been emitted. Pallas has no argument for that."""
-    emitted = reversed(list(ir.InsertionPoint.current.block.operations))
-    if copy := next((x for x in emitted if isinstance(x, nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp)), None):
-        with ir.InsertionPoint(copy):
-            nvvm.cp_async_bulk_tensor_shared_cluster_global(
-                copy.dstMem, copy.tmaDescriptor, list(copy.coordinates), copy.mbar, [],
-                l2_cache_hint=mosaic_utils.c(policy, ir.IntegerType.get_signless(64)), predicate=copy.predicate,
-            )  # fmt: skip
+    """While lowering: gives L2 a policy for the TMA copy just emitted. Pallas has no argument for that."""
+    *_, copy = ir.InsertionPoint.current.block.operations
+    if isinstance(copy, nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp):
+        nvvm.cp_async_bulk_tensor_shared_cluster_global(
+            copy.dstMem, copy.tmaDescriptor, list(copy.coordinates), copy.mbar, [],
+            l2_cache_hint=mosaic_utils.c(policy, ir.IntegerType.get_signless(64)), predicate=copy.predicate,
+        )  # fmt: skip
         copy.operation.erase()
+    elif isinstance(copy, llvm.InlineAsmOp) and "complete_tx::bytes [" in copy.asm_string.value:  # From JAX 0.12.
+        hinted = copy.asm_string.value.replace("::bytes [", "::bytes.L2::cache_hint [").replace(";", f", {policy};")
+        copy.asm_string = ir.StringAttr.get(hinted)
 
 
 @functools.cache

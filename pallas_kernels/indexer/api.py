@@ -12,7 +12,6 @@ from pallas_kernels.indexer.scratch import Scratch
 from pallas_kernels.op import Implementation
 from pallas_kernels.records import KeyCache, Selection, Table
 from pallas_kernels.scoring.config import MOST_SHARING_GAIN
-from pallas_kernels.scoring.op import Scores
 
 
 def index_scores(
@@ -23,6 +22,7 @@ def index_scores(
     lengths: jax.Array | None = None,
     *,
     candidates: jax.Array | None = None,
+    starts: jax.Array | None = None,
     fill: bool = True,
     positions: jax.Array | None = None,
     layer: int | jax.Array | None = None,
@@ -39,10 +39,13 @@ def index_scores(
     Args:
         q: For those caches float8_e4m3fn or bfloat16 `[rows, heads, 128]`. Other floats are rounded to the latter.
         weights: For those caches any floats `[rows, heads]`, which are not rounded.
+        starts: `[rows]`; the column at which each row's scores begin, as `top_k` takes them. Lengths are cut to fit the
+            result, and `fill` covers the columns before. Not with `candidates`.
     """
-    call = Scores(
-        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, candidates, fill
-    )
+    call = op.IndexScores(
+        q, weights, cache, table, lengths, positions, layer, rows_per_request, row_starts, q_scales, candidates, fill,
+        starts,
+    )  # fmt: skip
     return dispatch.run(op.INDEX_SCORES, call, implementation)
 
 

@@ -21,6 +21,12 @@ _WIDTHS_FOR_FEW_ROWS = 2**17, _WIDE, MAX_WIDTH
 """Finer, where a cluster can hold a wide row whole: a close fit, without maxima, is worth 0.4 us in 6."""
 _USUAL_K, _USUAL_ROOM = 512, 2048
 """The `k` of the models."""
+FLOAT_WIDTHS = 2**14, 2**16, MAX_WIDTH
+_FLOAT_TEAMS = {
+    False: dict(zip(FLOAT_WIDTHS, [(128, 2), (128, 2), (256, 2)], strict=True)),
+    True: dict(zip(FLOAT_WIDTHS, [(128, 2), (256, 2), (512, 4)], strict=True)),
+}
+"""For many rows of float32 scores: threads and octets, by whether `k` is large, and by the most width."""
 
 type Choice = tuple[Config, int | Size]
 """With `k` as the kernel takes it."""
@@ -52,7 +58,10 @@ def for_decode(launcher: Launcher, rows: int, scratch: Scratch, k: int) -> Choic
     return _for_any_k(chosen, k)
 
 
-def for_many_rows(launcher: Launcher, k: int) -> Choice:
-    """For every width and row count, when the rows alone fill the GPU. A fixed `k` saves 6% of a layer."""
+def for_many_rows(launcher: Launcher, scratch: Scratch, k: int) -> Choice:
+    """For every row count, when the rows alone fill the GPU. A fixed `k` saves 6% of a layer."""
     chosen = Config(threads=128, octets=2, cluster=1, longest=MAX_WIDTH, most_k=k, segment=BLOCK)
+    if scratch.score_bytes == 4:  # Their passes are more, and read twice the bytes, so registers should hold more.
+        threads, octets = next(team for width, team in _FLOAT_TEAMS[k > _USUAL_K].items() if scratch.width <= width)
+        chosen = dataclasses.replace(chosen, threads=threads, octets=octets)
     return (chosen, k) if k in (_USUAL_K, _USUAL_ROOM) or not launcher.passes_sizes else _for_any_k(chosen, k)

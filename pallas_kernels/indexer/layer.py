@@ -79,7 +79,7 @@ def launch(
     in_slabs = (scorer.is_coarse or call.world > 1 or all_rows > scratch.fitting(budget)) and all_rows > 0
     if in_slabs:
         rows = selected_rows = scratch.slab_rows(all_rows, budget)
-        chosen, k = config.for_many_rows(launcher, call.k)
+        chosen, k = config.for_many_rows(launcher, scratch, call.k)
     else:
         rows, selected_rows = all_rows, out_rows  # Surplus rows of the outputs get their padding.
         chosen, k = config.for_decode(launcher, rows * teams_per_row, scratch, call.k)

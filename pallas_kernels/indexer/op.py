@@ -22,16 +22,24 @@ type _Publication = tuple[_Selection, Buffer]
 # ---- index_scores
 
 
-def _check_scores(call: scoring.Scores[Buffer], out: Buffer | None) -> None:
+@arguments
+class IndexScores[A](scoring.Scores[A]):
+    starts: A | None
+
+
+def _check_scores(call: IndexScores[Buffer], out: Buffer | None) -> None:
     scoring.check_scores(call, formats.of(call.cache), out)
+    checks.optional("starts", call.starts, checks.INDEX, call.q.shape[0])
+    if call.starts is not None and call.candidates is not None:
+        raise ValueError("give either starts or candidates, and not both")
 
 
-def _launch_scores(launcher: Launcher, call: scoring.Scores[Buffer], out: Buffer) -> None:
-    scoring.launch_scores(launcher, call, formats.for_scoring(call, launcher.device), out)
+def _launch_scores(launcher: Launcher, call: IndexScores[Buffer], out: Buffer) -> None:
+    scoring.launch_scores(launcher, call, formats.for_scoring(call, launcher.device), out, call.starts)
 
 
-INDEX_SCORES: Op[scoring.Scores] = Op.of(
-    "index_scores", scoring.Scores, _check_scores, scoring.new_scores, _launch_scores, reference.index_scores,
+INDEX_SCORES: Op[IndexScores] = Op.of(
+    "index_scores", IndexScores, _check_scores, scoring.new_scores, _launch_scores, reference.index_scores,
     axes=scoring.AXES, row_axes=scoring.row_axes,
 )  # fmt: skip
 

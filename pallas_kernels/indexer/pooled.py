@@ -34,7 +34,8 @@ def expand_picks(
     exists = row < picks.shape[0]
     lanes.await_previous_kernel()
     length = lanes.clamp(lengths.integer(row, where=exists), 0, tables.capacity(table) if table else lanes.INT_MAX)
-    line, offset = table and tables.Line.of(table, row, exists), offsets and offsets.integer(row, where=exists)
+    line = table and tables.Line.of(table, row, exists)
+    offset = offsets.integer(row, where=exists) if offsets else None
 
     def pick(index: Value) -> Value:
         return picks.integer(row, index, where=exists & (index < k))

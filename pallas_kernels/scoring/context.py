@@ -44,6 +44,8 @@ class Context:
     only: Literal["within reach", "beyond reach"] | None = static(default=None)
     """Other rows seem empty."""
     kept: Kept | None = None
+    starts: Global | None = None
+    """Where each row's scores go in its row of the result, which is as wide as the capacity. Not in slabs."""
 
     def within(self, slab: OpenSlab) -> "Context":
         lists = self.candidates if self.lists_are_scratch else self.candidates and slab.of_input(self.candidates)
@@ -59,11 +61,17 @@ class Context:
         given = self.lengths.integer(row, where=row < self.rows)
         if self.from_positions:
             given = lanes.divide(lanes.clamp(given, -1, lanes.INT_MAX - 1) + 1, self.table.ratio)
-        length = lanes.clamp(given, 0, tables.capacity(self.table))
+        room = tables.capacity(self.table)
+        length = lanes.clamp(given, 0, room if self.starts is None else room - self.start(row))
         if self.only is None:
             return length
         assert self.reach is not None
         return lanes.pick(length <= self.reach, *((length, 0) if self.only == "within reach" else (0, length)))
+
+    def start(self, row: Value) -> Value:
+        if self.starts is None:
+            return 0
+        return lanes.clamp(self.starts.integer(row, where=row < self.rows), 0, tables.capacity(self.table))
 
     def columns(self, length: Value) -> Value:
         """How many scores a row of this length has. The visible blocks of a sorted list are its first."""

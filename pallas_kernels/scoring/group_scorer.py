@@ -63,7 +63,8 @@ def score_groups(
     lanes.await_previous_kernel()
     pool, lane = cache.pool(layer), cta.thread & 31
     crew = Crew.of(cta, config.threads)
-    staging, dtype = arithmetic.staging(cta, config, pool.format), arithmetic.score_dtype(pool.format)
+    staging = arithmetic.staging(cta, config, pool.format)
+    targets = output.Targets(scores, maxima, arithmetic.score_dtype(pool.format))
     if within:
         slab = within.opened()
         queries, context = jax.tree.map(slab.of_input, queries), context.within(slab)
@@ -78,9 +79,7 @@ def score_groups(
         def writer(four: int) -> output.RowWriter:
             """For the lane's row among the group's first four, second four, and so on."""
             row, columns = (lanes.shuffle(x, 4 * four + (lane & 3)) for x in (group.first + lane, lengths))
-            return output.RowWriter(
-                scores[row], maxima and maxima[row], columns, _PARTNERS[config.tiles], dtype, context.kept
-            )
+            return output.RowWriter.of(targets, context, row, columns, _PARTNERS[config.tiles])
 
         first_writer = writer(0)  # The others are made for each chunk, since there are no registers to keep them in.
         warpgroup = lanes.warp_index(cta.thread) >> 2

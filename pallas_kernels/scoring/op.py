@@ -21,7 +21,7 @@ from pallas_kernels.scoring.tile_scorer import score_tiles
 from pallas_kernels.scoring.vectors import HEAD_DIM
 
 MAX_HEADS = 64
-AXES = axes.vectors("lengths", "positions", "offsets") | tables.AXES | {"weights": 2, "layer": 0}
+AXES = axes.vectors("lengths", "positions", "offsets", "starts") | tables.AXES | {"weights": 2, "layer": 0}
 _MOST_DECODE_ROWS = 512
 _MANY_ROWS = 32
 """From here on the group scorer repays its slower start, or a launch of its own, wherever it is the faster one."""
@@ -68,7 +68,7 @@ def check(call: Scoring[Buffer], key_format: KeyFormat) -> int:
 
 def row_axes(call: Scoring[Buffer]) -> axes.RowAxes | None:
     """`row_starts` ties the rows together."""
-    names = "q", "q_scales", "weights", "lengths", "positions", "offsets", "candidates"
+    names = "q", "q_scales", "weights", "lengths", "positions", "offsets", "starts", "candidates"
     by_row = axes.leading(*names, f"table.{tables.by_row(call.table)}")
     return None if call.row_starts else axes.RowAxes(by_row, together=call.rows_per_request)
 
@@ -102,9 +102,12 @@ def new_scores(empty: Empty, call: Scores[Buffer]) -> Buffer:
     return empty((call.q.shape[0], call.columns), "float32")
 
 
-def launch_scores(launcher: Launcher, call: Scores[Buffer], key_format: KeyFormat, out: Buffer) -> None:
+def launch_scores(
+    launcher: Launcher, call: Scores[Buffer], key_format: KeyFormat, out: Buffer, starts: Buffer | None = None
+) -> None:
     scorer = Scorer(launcher, call, key_format)
-    scorer.launch(scorer.context(call.candidates), out, fill=call.fill and call.candidates is None)
+    context = dataclasses.replace(scorer.context(call.candidates), starts=starts)
+    scorer.launch(context, out, fill=call.fill and call.candidates is None)
 
 
 class _Outputs(NamedTuple):
@@ -163,20 +166,19 @@ class Scorer:
         """Of rows without candidates."""
         grouped, has_many_rows = self._groups(), self.is_coarse or self.rows >= _MANY_ROWS
         lone_rows_too = has_many_rows and config.groups_suit_lone_rows(self.launcher.device, self.format, self.heads)
-        if tile_launch.suits(self.call.q, self.cache, self.call.table) and not tile_config.OVERRIDES.get("gather"):
-            self._launch_tiles(context, out, width)
+        is_small = self.rows == grouped.size and config.is_small(self.launcher.device, width)
+        gathers = context.starts is not None or (is_small and tile_config.starts_too_slowly(self.heads, self.rows))
+        if not gathers and tile_launch.suits(self.call.q, self.cache, self.call.table):
+            self._launch_tiles(context, out)
         elif grouped.size > 1 or lone_rows_too:
             self._launch_groups(context, grouped, out, width)
         else:
             self._launch_rows(context, out, width)
 
-    def _launch_tiles(self, context: Context, out: _Outputs, width: int) -> None:
+    def _launch_tiles(self, context: Context, out: _Outputs) -> None:
         call, launcher = self.call, self.launcher
-        is_long = call.row_starts is not None or call.rows_per_request > groups.MOST_DRAFTS
-        is_small = not self.is_coarse and config.is_small(launcher.device, bucket(self.rows) * width)
-        chosen = tile_config.choose(
-            launcher.device, self.heads, 48 if is_long else int(call.rows_per_request), is_small
-        )
+        are_drafts = call.row_starts is None and call.rows_per_request <= groups.MOST_DRAFTS
+        chosen = tile_config.choose(launcher, self.heads, int(call.rows_per_request) if are_drafts else None)
         grouped = groups.Groups(chosen.rows, Size(call.rows_per_request), call.row_starts)
         kernel = bind(
             score_tiles, q=tiles.ref(call.q), weights=self.queries.weights, cache=tile_launch.operand(self.cache),

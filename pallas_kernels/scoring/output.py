@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ _FILL_COLUMNS = 4096
 _UNSEEN = packed.NEGATIVE_INFINITY["float32"]
 
 
+class Targets(NamedTuple):
+    scores: Global
+    maxima: Global | None
+    dtype: np.dtype
+    """Of the scores as a scorer has them."""
+
+
 @dataclasses.dataclass(frozen=True)
 class RowWriter:
     """One lane's view of one row."""
@@ -30,8 +38,14 @@ class RowWriter:
     partners: Sequence[int]
     """The lanes at these distances hold the rest of a block."""
     dtype: np.dtype
-    """Of the scores that it is given."""
     kept: Kept | None
+
+    @classmethod
+    def of(cls, out: Targets, context: Context, row: Value, columns: Value, partners: Sequence[int]) -> "RowWriter":
+        scores = out.scores[row]
+        if context.starts is not None:
+            scores = Global(scores.at(context.start(row)), scores.dtype, scores.shape, scores.strides, aligned=False)
+        return cls(scores, out.maxima and out.maxima[row], columns, partners, out.dtype, context.kept)
 
     def write(self, column: Value, words: Sequence[Value], visible: Value) -> None:
         """Takes the scores of consecutive columns, and a bit for each visible one."""
@@ -66,7 +80,7 @@ class RowWriter:
 
 
 def fill_unseen(cta: Cta, ctas: int, threads: int, context: Context, scores: Global) -> None:
-    """Writes -inf past each row's length."""
+    """Writes -inf round each row's scores."""
     width = scores.shape[1]
     parts = lanes.divide_up(width, _FILL_COLUMNS)
 
@@ -74,11 +88,14 @@ def fill_unseen(cta: Cta, ctas: int, threads: int, context: Context, scores: Glo
     def _(index: Value) -> None:
         row = lanes.divide(index, parts)
         start = (index - row * parts) * _FILL_COLUMNS
-        first = lanes.greatest(start, context.length(row)) + cta.thread
+        stop = lanes.least(start + _FILL_COLUMNS, width)
 
-        @lanes.for_each(first, lanes.least(start + _FILL_COLUMNS, width), threads)
-        def _(column: Value) -> None:
-            scores.at(row, column).store(4, [_UNSEEN])
+        def fill(first: Value, stop: Value) -> None:
+            lanes.for_each(first + cta.thread, stop, threads)(lambda i: scores.at(row, i).store(4, [_UNSEEN]))
+
+        fill(lanes.greatest(start, context.start(row) + context.length(row)), stop)
+        if context.starts is not None:
+            fill(start, lanes.least(stop, context.start(row)))
 
 
 def fill_scores(cta: Cta, *, context: Context, scores: Global, ctas: int) -> None:

@@ -52,7 +52,8 @@ def score_rows(
         prefetch(cta, config, cache.pool(layer), context, queries, _schedule(config, context), _alone)
     lanes.await_previous_kernel()
     pool, my_tile = cache.pool(layer), cta.thread & (config.tiles - 1)
-    staging, dtype = arithmetic.staging(cta, config, pool.format), arithmetic.score_dtype(pool.format)
+    staging = arithmetic.staging(cta, config, pool.format)
+    targets = output.Targets(scores, maxima, arithmetic.score_dtype(pool.format))
     if within:
         slab = within.opened()
         queries, context = jax.tree.map(slab.of_input, queries), context.within(slab)
@@ -61,9 +62,7 @@ def score_rows(
     def _(stretch: Stretch) -> None:
         row, length, first, stop = stretch
         columns = lanes.pick(cta.thread & 3 < config.tiles, context.columns(length), 0)
-        out = output.RowWriter(
-            scores[row], maxima and maxima[row], columns, _PARTNERS[config.tiles], dtype, context.kept
-        )
+        out = output.RowWriter.of(targets, context, row, columns, _PARTNERS[config.tiles])
         keys = KeyStream(cta.thread, config.tiles, pool, context, row, length, stop)
 
         # Start every read that the first chunk needs, and stage the query while its keys are on their way.

@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import groups
 from pallas_kernels.gpu import tiles
 from pallas_kernels.gpu.buffer import bucket
-from pallas_kernels.gpu.devices import Device
+from pallas_kernels.gpu.launcher import Launcher
 from pallas_kernels.gpu.tensor_core import E4M3
 from pallas_kernels.scoring.format import SCALE_BYTES
 from pallas_kernels.scoring.stream import TILE
@@ -19,8 +19,14 @@ SCALE_ROWS = TILE * SCALE_BYTES // HEAD_DIM
 NOTE_WORDS = 4
 _MOST_COLUMNS = 128
 """Of one product: a thread has half as many results, and a quarter as many weights."""
-_OTHER_BYTES = 2048
-OVERRIDES: dict = {}
+_NARROW = 64
+"""Up to so many columns, four consumers fit the registers without taking any from the producer."""
+_REGISTERS = {3: (56, 152), 4: (32, 112)}
+"""For wider products, by the number of consumers."""
+_QUERY_STAGES, _OTHER_BYTES = 2, 2048
+_TILES_IN_FLIGHT = {2: 8, 3: 12, 4: 12}
+"""By the number of consumers. More only lengthen the queues of the memory, and slow decode down by up to 5%."""
+_PREFETCHED_TILES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +40,16 @@ class TileConfig:
     tiles: int
     """In a chunk."""
     stages: int
-    query_stages: int
     ctas: int
-    gap: int
-    """See `Schedule.gap`."""
     registers: tuple[int, int] | None
     """Of a producer's thread and of a consumer's, if they differ."""
-    prefetch: int = 0
+    prefetch: int
     """Tiles that a CTA asks L2 for while the previous kernel runs; at most 32."""
-    reads_once: bool = False
+    reads_once: bool
     """No other group needs the keys, so they need not push the scores out of L2."""
+    query_stages: int = _QUERY_STAGES
+    gap: int = 2
+    """See `Schedule.gap`."""
 
     @property
     def rows(self) -> int:
@@ -71,34 +77,31 @@ class TileConfig:
         )
 
 
-def _rows_at_once(heads: int, rows: int) -> int:
-    return next(n for n in (4, 2, 1) if n * heads <= _MOST_COLUMNS and n <= bucket(rows))
-
-
-def choose(device: Device, heads: int, rows_per_request: int, is_small: bool) -> TileConfig:
-    o = OVERRIDES
-    at_once = _rows_at_once(heads, rows_per_request)
-    parts = groups.even_size(-(-rows_per_request // at_once), o.get("parts", 4 if at_once == 2 else 3))
-    consumers = o.get("consumers", max(parts, 2))
-    tiles = o.get("tiles", 4 if parts == 3 else 2)
-    query_bytes, stage_bytes = parts * at_once * heads * HEAD_DIM, tiles * TILE * (HEAD_DIM + SCALE_BYTES)
-    slots = o.get("slots", 2)
-    stages = min(
-        (device.shared_bytes - _OTHER_BYTES - slots * query_bytes) // stage_bytes,
-        o.get("stages", 4 if parts < 3 else 8),
-    )
-    registers = o.get("registers", {3: (56, 152), 4: (32, 112)}.get(parts))
+def choose(launcher: Launcher, heads: int, drafts: int | None) -> TileConfig:
+    """`drafts` is the number of each request's rows, or None if they may be many."""
+    rows = drafts or groups.MOST_DRAFTS * 3
+    at_once = next(n for n in (4, 2, 1) if n * heads <= _MOST_COLUMNS and n <= bucket(rows))
+    is_narrow = at_once * heads <= _NARROW
+    fits_four = is_narrow or at_once < 4  # Four rows have twice as many scores to write.
+    parts = groups.even_size(-(-rows // at_once), 4 if fits_four else 3)
+    consumers = 3 if parts == 3 else 4 if is_narrow or (fits_four and parts > 1) else 2
+    tiles = 4 if consumers == 3 or consumers // parts == 4 else 2
+    room = launcher.device.shared_bytes - _OTHER_BYTES - _QUERY_STAGES * parts * at_once * heads * HEAD_DIM
+    in_flight = min(room // (TILE * (HEAD_DIM + SCALE_BYTES)), _TILES_IN_FLIGHT[consumers])
     return TileConfig(
         heads,
         at_once,
         parts,
         consumers,
         tiles,
-        stages,
-        slots,
-        device.multiprocessors * o.get("ctas", 1),
-        o.get("gap", 2),
-        registers,
-        o.get("prefetch", 16 * (rows_per_request <= 16)),
-        rows_per_request <= parts * at_once,
+        stages=in_flight // tiles,
+        ctas=launcher.device.multiprocessors,
+        registers=None if is_narrow else _REGISTERS.get(consumers),
+        prefetch=_PREFETCHED_TILES if launcher.overlaps and drafts else 0,
+        reads_once=rows <= parts * at_once,
     )
+
+
+def starts_too_slowly(heads: int, rows: int) -> bool:
+    """For one request of little work, on which the gathering scorers are a microsecond quicker."""
+    return heads * rows <= _NARROW

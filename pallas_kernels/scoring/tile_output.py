@@ -28,8 +28,8 @@ from pallas_kernels.gpu.tile_interpreter import StandIn
 from pallas_kernels.groups import Group
 from pallas_kernels.reference import topk
 from pallas_kernels.scoring.context import BLOCK, Context
-from pallas_kernels.scoring.output import RowWriter
-from pallas_kernels.scoring.plain_products import weigh
+from pallas_kernels.scoring.output import RowWriter, Targets
+from pallas_kernels.scoring.plain_products import PlainProducts, weigh
 from pallas_kernels.scoring.stream import TILE
 from pallas_kernels.scoring.tile_config import TileConfig
 
@@ -47,7 +47,7 @@ class Outputs(NamedTuple):
 
 class Tile(NamedTuple):
     stage: Value
-    index: Value
+    place: Value
     """Within its chunk."""
     column: Value
     """Its first."""
@@ -86,13 +86,13 @@ def _by_thread(scales: Shared, config: TileConfig, outputs: Outputs, rows: Group
     def writer(i: Value) -> RowWriter:
         row = rows.first + i
         length = context.length(lanes.pick(i < lanes.least(rows.count, config.rows_at_once), row, lanes.INT_MAX))
-        return RowWriter(scores[row], maxima and maxima[row], length, _OTHER_QUADS, np.dtype(np.float32), context.kept)
+        return RowWriter.of(Targets(scores, maxima, PlainProducts.dtype), context, row, length, _OTHER_QUADS)
 
     my_weights = list(map(load_weights, range(config.rows_at_once)))
     writers = [writer((thread >> 1 & 1) * each + i) for i in range(each)]
 
     def finish(products: jax.Array, tile: Tile) -> None:
-        scale = Floats(scales.load((tile.stage * config.tiles + tile.index) * TILE + key))
+        scale = Floats(scales.load((tile.stage * config.tiles + tile.place) * TILE + key))
         sums = weigh(tiles.registers(products), my_weights)
         sums = _swap_halves(sums[::2], sums[1::2], thread, 1)
         sums = _swap_halves(sums[:each], sums[each:], thread, 2) if len(sums) > 1 else sums + sums.shuffle_xor(2)
@@ -108,7 +108,7 @@ def _finish_in_arrays(
 ) -> None:
     """The stand-in, for Pallas's interpreter."""
     context, (weights, scores, maxima) = outputs.context, cast(tuple[StandIn, StandIn, StandIn | None], outputs[1:])
-    scale = lax.bitcast_convert_type(scales[tile.stage, tile.index].reshape(TILE, -1), jnp.float32)
+    scale = lax.bitcast_convert_type(scales[tile.stage, tile.place].reshape(TILE, -1), jnp.float32)
     columns = tile.column + jnp.arange(TILE)
 
     @lanes.for_each(0, lanes.least(rows.count, config.rows_at_once))

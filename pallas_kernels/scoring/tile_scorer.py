@@ -63,8 +63,8 @@ class _Pages(NamedTuple):
     def has(self, slot: Value) -> Value:
         return lanes.below(slot, self.slots)
 
-    def tile(self, slot: Value) -> tuple[jax.Ref, jax.Ref]:
-        """The keys and the scales, from a tile's first slot."""
+    def tile(self, slot: Value) -> tuple[Any, Any]:
+        """Refs to the keys and the scales, from a tile's first slot."""
         page, size = lanes.divide(slot, self.page_size), self.page_size
         nth = lanes.divide(slot - page * size, TILE) if size > TILE else 0
         return self.ref.at[page, pl.ds(nth * TILE, TILE)], self.ref.at[page, pl.ds(size + nth * SCALE_ROWS, SCALE_ROWS)]
@@ -170,14 +170,12 @@ class _Producer:
         self._send_queries(_Note(0, 0, 0, 0), turns.queries)
 
     def prefetch(self) -> None:
-        """Asks L2 for the CTA's first tiles while the previous kernel runs, as `prefetch` does for the other scorers."""
+        """Asks L2 for the CTA's first tiles while the previous kernel runs, as the gathering scorers do."""
         pages, thread, cta = self._pages(), lanes.thread_index(), self.warpgroup.cta
 
         def ask(stretch: Stretch, room: Value) -> Value:
-            group, count = (
-                self.groups.get(stretch.row, self.context.rows),
-                lanes.least(stretch.stop - stretch.first, room),
-            )
+            group = self.groups.get(stretch.row, self.context.rows)
+            count = lanes.least(stretch.stop - stretch.first, room)
             line, position = tables.Line.of(self.context.table, group.first), (stretch.first + (thread & 31)) * TILE
             slots = line.slot(position, line.fetch(position, thread & 31 < count))
 
@@ -193,7 +191,8 @@ class _Producer:
             lanes.for_each(group.first, group.first + group.count)(lambda row: plgpu.async_prefetch(self.q.at[row]))
             return room - count
 
-        self._schedule().fold(thread, cta, self.config.ctas)(ask, lanes.i32(self.config.prefetch))
+        fold: Fold[Value] = self._schedule().fold(thread, cta, self.config.ctas)
+        fold(ask, lanes.i32(self.config.prefetch))
 
     def _pages(self) -> _Pages:
         if self.layer is None:

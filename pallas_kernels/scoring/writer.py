@@ -41,7 +41,7 @@ def store_keys(
     if not distinct:
         repeats.prepare(cta)
     lanes.await_previous_kernel()
-    pool, my_norm = cache.pool(layer), norm and Norm.load(share, norm)
+    pool, my_norm = cache.pool(layer), Norm.load(share, norm) if norm else None
 
     def slot_of(index: Value) -> Value:
         slot = slots.integer(index, where=index < batch.stop)
@@ -54,7 +54,7 @@ def store_keys(
     @part.for_each
     def _(index: Value, exists: Value) -> None:
         x, slot = share.load(keys[index], exists), slot_of(index)
-        x = encoder.prepare(share, x, my_norm, rope and Turn.load(share, rope, index, exists))
+        x = encoder.prepare(share, x, my_norm, Turn.load(share, rope, index, exists) if rope else None)
         if not distinct:
             exists &= repeats.is_last(cta, lanes.pick(exists, index - part.first, 0))
         page, within = pool.locate(slot)

@@ -11,8 +11,10 @@ from tests.bridge.transformers.support import MODELS, Steering, make, prompts
 from tests.support import ON_GPU, ROOT, run_python
 
 pytestmark = pytest.mark.usefixtures("kernels")
-SERVED_BY = dict.fromkeys(MODELS, ("top_k",)) | dict(
-    kimi_linear=("kda.decode",), glm5_next=("kda.decode", "top_k"), minimax_m3_vl=("minimax.indexer",)
+SERVED_BY = (
+    dict.fromkeys(MODELS, ("indexer",))
+    | dict(deepseek_v4=("indexer.scores", "top_k"))
+    | dict(kimi_linear=("kda.decode",), glm5_next=("kda.decode", "top_k"), minimax_m3_vl=("minimax.indexer",))
 )
 
 
@@ -53,7 +55,13 @@ def test_generate_gives_the_models_own_scores(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "op"), [("kimi_linear", "kda_decode"), ("minimax_m3_vl", "select_blocks"), ("deepseek_v32", "top_k")]
+    ("kind", "op"),
+    [
+        ("kimi_linear", "kda_decode"),
+        ("minimax_m3_vl", "select_blocks"),
+        ("deepseek_v32", "top_k"),
+        ("deepseek_v4", "index_scores"),
+    ],
 )
 def test_a_wrong_kernel_would_be_noticed(kind, op, monkeypatch):
     model, right = make(kind), getattr(api, op)
@@ -88,7 +96,7 @@ def test_training_keeps_the_models_own_code(kind):
     ]
 
 
-@pytest.mark.parametrize("kind", ["kimi_linear", "minimax_m3_vl"])
+@pytest.mark.parametrize("kind", ["kimi_linear", "minimax_m3_vl", "glm_moe_dsa"])
 def test_float32_keeps_the_models_own_code(kind):
     model = make(kind, torch.float32)
     WAYS["greedy"](model, leader := Steering())
@@ -104,8 +112,8 @@ def test_the_result_names_what_was_replaced_and_a_subclass_is_left_alone():
     indexer.__class__ = type("DeepseekV32Indexer", (type(indexer),), {"__module__": __name__})
     first, second = patch(model), patch(model)
     model(**prompts())
-    assert second.replaced == {"model.layers.1.self_attn.indexer": "top_k"}
-    assert (first.calls["top_k"]["served"], second.calls["top_k"]["served"]) == (0, 1)
+    assert second.replaced == {"model.layers.1.self_attn.indexer": "indexer"}
+    assert (first.calls["indexer"]["served"], second.calls["indexer"]["served"]) == (0, 1)
     assert not patch(torch.nn.Linear(2, 2)).replaced
 
 
