@@ -1,9 +1,10 @@
 """How calls are timed. Every call in a measurement has inputs of its own, so they come from device memory."""
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,25 +25,36 @@ def set_count(floor_us: float) -> int:
     return min(max(math.ceil(200 / floor_us), 6), 48)
 
 
-def time_graph(call: Callable[[Any], Any], input_sets: Sequence[Any], replays: int = 11) -> float:
-    """The median microseconds a call, over replays of one CUDA graph of all the calls, each after flushing L2."""
+def _captured(call: Callable[[Any], Any], input_sets: Sequence[Any]) -> torch.cuda.CUDAGraph:
     call(input_sets[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="relaxed"):  # JAX may be releasing something meanwhile.
         for inputs in input_sets:
             call(inputs)
     graph.replay()
+    return graph
+
+
+def time_graphs(
+    calls: Mapping[str, Callable[[Any], Any]], input_sets: Sequence[Any], replays: int = 11
+) -> dict[str, float]:
+    """For each, the median microseconds a call, over replays of one CUDA graph of all its calls, after flushing L2.
+
+    They take turns, since a GPU at its power limit slows down as it goes, which would favour the first.
+    """
+    graphs = {name: _captured(call, input_sets) for name, call in calls.items()}
     larger_than_l2 = torch.ones(2**26, device="cuda")
-    spans = []
-    for _ in range(replays):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    spans: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in calls}
+    for _, (name, graph) in itertools.product(range(replays), graphs.items()):
+        start, end = events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         larger_than_l2.sum()
         start.record()
         graph.replay()
         end.record()
-        spans.append((start, end))
+        spans[name].append(events)
     torch.cuda.synchronize()
-    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in spans) / len(input_sets)
+    medians = {name: statistics.median(a.elapsed_time(b) for a, b in pairs) for name, pairs in spans.items()}
+    return {name: 1e3 * milliseconds / len(input_sets) for name, milliseconds in medians.items()}
 
 
 def chain(call: Callable[[Any], Any]) -> Callable[[list[Any]], list[Any]]:

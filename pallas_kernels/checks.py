@@ -48,7 +48,11 @@ def optional(name: str, x: object, dtypes: Sequence[str], *shape: int | str) -> 
 
 def record(name: str, x: object, *kinds: type) -> None:
     if not isinstance(x, kinds):
-        raise TypeError(f"{name} must be a {' or a '.join(kind.__name__ for kind in kinds)}, got {type(x).__name__}")
+        raise TypeError(f"{name} must be a {' or a '.join(kind.__name__ for kind in kinds)}, got {_kind(x)}")
+
+
+def _kind(x: object) -> str:
+    return "an array" if isinstance(x, Buffer) else type(x).__name__
 
 
 def pair(name: str, x: object, members: str) -> None:
@@ -58,8 +62,7 @@ def pair(name: str, x: object, members: str) -> None:
 
 def _static(name: str, x: object, kinds: type | UnionType, wanted: str) -> None:
     if not isinstance(x, kinds) or isinstance(x, bool) != (kinds is bool):
-        got = "an array" if isinstance(x, Buffer) else type(x).__name__
-        raise TypeError(f"{name} must be {wanted} (static under jax.jit), got {got}")
+        raise TypeError(f"{name} must be {wanted} (static under jax.jit), got {_kind(x)}")
 
 
 def integer(name: str, x: object, low: int, high: int) -> int:

@@ -6,6 +6,8 @@ import os
 # Tracing makes millions of objects that stay. At Python's own pace, searching them for cycles is a third of its time.
 gc.set_threshold(200_000, 20, 20)
 
+os.environ.setdefault("PJRT_NPROC", "32")  # See `tile_interpreter`.
+
 # Most references run once, on small arrays. These flags more than halve the time to compile them.
 if os.getenv("JAX_PLATFORMS") == "cpu":
     os.environ.setdefault(

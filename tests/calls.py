@@ -4,6 +4,7 @@ import numpy as np
 
 import pallas_kernels as pk
 from tests.blocks import support as blocks_support
+from tests.fp8 import support as fp8_support
 from tests.indexer.support import as_slot_list, ragged
 from tests.kda import support as kda_support
 from tests.support import BF16, E4M3, REFERENCE, candidate_lists, ints, problem
@@ -17,6 +18,7 @@ def every_op():
     rope = pk.Rope((rng.integers(-4, 5, (9, 64)) / 4).astype(np.float32), ints(*range(32)) % 9, 2)
     kda, ring = (kda_support.problem([2, -1, 0], 3, ring=ring, norm=True) for ring in (False, True))
     block_scores = REFERENCE.block_scores(*blocks, rank=1, world=2)
+    fp8, leading = fp8_support.problem([300, 65], 320, table_page="span"), pk.LeadingRope(rope.table, rope.positions)
     return {
         "top_k": dict(scores=scores, k=40, lengths=ints(9000, 7), return_values=True, table=x.table),
         "quantize_fp4": dict(x=x.q, ties="zero"),
@@ -24,6 +26,10 @@ def every_op():
         "store_fp4_keys": dict(cache=x.cache[None], keys=keys, slots=7 * ints(*range(32)), rope=rope, layer=0),
         "prepare_fp4_queries": dict(q=x.q, weights=x.weights, rope=pk.Rope(rope.table, ints(3, 8)), weight_scale=0.25),
         "fp4_scores": vars(chunk) | dict(row_starts=row_starts),
+        "store_fp8_keys": dict(cache=fp8.cache, keys=keys, slots=7 * ints(*range(32)), rope=leading, hadamard=True),
+        "prepare_fp8_queries": dict(q=x.q, weights=x.weights, rope=pk.Rope(rope.table, ints(3, 8)), weight_scale=0.25),
+        "index_scores": vars(fp8),
+        "expand_pooled": dict(picks=ints([0, 2, 9], [1, -1, -1]), lengths=ints(43, 9), pool_size=4, table=x.table),
         "best_candidates": dict(scores=scores, lengths=ints(9000, 7), num_candidates=30),
         "select_dense": vars(as_slot_list(chunk)) | dict(k=20, rows_per_request=1, memory_budget=4000),
         "select_and_publish": vars(x) | dict(cache=x.cache[None], layer=ints(0).reshape(()), k=20, num_candidates=6),

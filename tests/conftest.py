@@ -21,7 +21,7 @@ from pallas_kernels import bridge, dispatch
 from pallas_kernels.gpu.devices import EXAMPLES
 from pallas_kernels.indexer import scratch
 from tests.gpu import ptx_digests
-from tests.support import ON_GPU, SMALL_GPU, SMALL_SLAB, Ops
+from tests.support import ON_GPU, SMALL_GPU, SMALL_SLAB, TINY_GPU, Ops
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -90,6 +90,15 @@ def kernels(request, monkeypatch):
         device = dataclasses.replace(device or SMALL_GPU, multiprocessors=SMALL_GPU.multiprocessors)
         monkeypatch.setattr(scratch, "MOST_ROWS", SMALL_SLAB)
     with dispatch.targeting(device, interpreted=not ON_GPU) if device else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def tiles():
+    """As `kernels`, for a test of those in tiles. Only a Hopper has them."""
+    if ON_GPU and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper")
+    with contextlib.nullcontext() if ON_GPU else dispatch.targeting(TINY_GPU, interpreted=True):
         yield
 
 

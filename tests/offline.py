@@ -67,6 +67,13 @@ def store(count, **options):
     return lambda rope, norm, *x: pk.store_fp4_keys(*x, rope=rope, norm=norm, **options), rope, norm, *arrays
 
 
+def store_fp8(count, **options):
+    rope, norm = pk.LeadingRope(shaped("float32", 9999, 64), shaped("int64", count)), [shaped("float32", 128)] * 2
+    arrays = pk.Fp8Cache(shaped("uint8", 5000, 132 * 64)), shaped("bfloat16", count, 128), shaped("int64", count)
+    call = lambda rope, norm, *x: pk.store_fp8_keys(*x, rope=rope, norm=norm, hadamard=True, **options)  # noqa: E731
+    return call, rope, pk.LayerNorm(*norm), *arrays
+
+
 def prefill_blocks(dtype, heads, **options):
     _, *arguments = blocks(dtype, 4096, heads)
     return lambda starts, *x: pk.select_blocks(*x, row_starts=starts, **options), shaped("int32", 4), *arguments
@@ -129,15 +136,14 @@ CASES = {
     "verify_64_heads": rows_of_requests(pk.fp4_scores, 48, 8, 64, listed=True),
     "prefill_source": rows_of_requests(pk.select_and_publish, 2000, 3, listed=True),
     "prefill_consumer": rows_of_requests(pk.select_from_candidates, 4096, 3),
-    "fp8_decode": plain(pk.select_dense, 32, k=2048),
+    "fp8_decode": plain(pk.index_scores, 32),
     "fp8_verify": plain(pk.index_scores, 32, 32, each=4),
-    "fp8_prefill": plain(pk.select_dense, 4096, ragged=True, k=2048),
-    "fp8_prefill_32_heads": plain(pk.select_dense, 4096, 32, each=4096, k=2048, keep_last=8),
+    "fp8_prefill": plain(pk.select_dense, 4096, ragged=True, k=2048, keep_last=8),
     "fp8_by_token": plain(pk.index_scores, 32, keys="tokens"),
-    "fp8_span_prefill": plain(pk.index_scores, 4096, keys="float8", ragged=True),
-    "fp8_consumer": plain(pk.select_from_candidates, 8, 32, is_sorted=True),
-    "bf16_decode": plain(pk.index_scores, 32, keys="bfloat16"),
     "bf16_prefill": plain(pk.index_scores, 4096, keys="bfloat16", each=1024),
+    "fp8_store": store_fp8(8192, round_scale=False),
+    "fp8_queries": (lambda *x: pk.prepare_fp8_queries(*x, weight_scale=1 / 64, hadamard=True), *layer(64)[:2]),
+    "pooled": (lambda *x: pk.expand_pooled(*x, pool_size=4), shaped("int32", 32, 512), shaped("int32", 32)),
     "tails": (lambda *x: pk.keep_tails(*x, rows=256), shaped("int32", 4096, 2048), *[shaped("int32", 3)] * 2),
     "store_few": store(32),
     "store_searched": store(8192, skip_slot=0),
@@ -183,7 +189,7 @@ CASES = {
 EACH_KERNEL = [
     *("source", "verify", "consumer", "best_candidates", "top_k_widest", "tails", "store_few", "quantize", "queries"),
     *("blocks_of_drafts", "blocks_local_best", "blocks_merge", "kda_decode", "kda_ring", "kda_replay"),
-    *("kda_chunked", "blocks_prefill", "top_k_sorted", "top_k_routing"),
+    *("kda_chunked", "blocks_prefill", "top_k_sorted", "top_k_routing", "fp8_verify", "fp8_queries", "pooled"),
 ]
 IN_TILES = {
     "page_scores": (

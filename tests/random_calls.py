@@ -11,11 +11,15 @@ import numpy as np
 
 import pallas_kernels as pk
 from pallas_kernels.op import OPS
+from tests.fp8.support import cache_of, random_keys
 from tests.kda import support as kda_support
 from tests.support import BF16, E4M3, E5M2, INT_MAX, candidate_lists, few_bit_rope, random_scores, vectors
 
 F32, F16 = np.float32, np.float16
 HOSTILE = [-1, -7, -(2**31), 2**26, 2**30, INT_MAX]
+FP8_CACHES = "e4m3", "tiles", "bf16", "pages"
+LAYER_CACHES = "fp4", "fp4", "tiles", "e4m3", "tiles", "fp4", "bf16", "fp4", "pages", "fp4"
+"""Shapes take them in turn. "tiles" are FP8 pages of the sizes that the scorer in tiles needs."""
 
 
 class Draw:
@@ -23,6 +27,10 @@ class Draw:
         """`scale` multiplies the work of the largest calls."""
         self.shapes, self.rng = random.Random(f"{name} {shape_seed}"), np.random.default_rng([shape_seed, seed])
         self.scale = scale * [1, 1 / 8, 1, 1 / 64][shape_seed % 4]
+        self.turn = shape_seed
+
+    def in_turn(self, options):
+        return options[self.turn % len(options)]
 
     def one(self, *options):
         return self.shapes.choice(options)
@@ -61,10 +69,18 @@ class Draw:
         """Sums of their products are exact in any order."""
         return (self.rng.integers(-steps, steps + 1, shape, np.int8) / F32(steps)).astype(dtype)
 
-    def table(self, lines, keys, capacity, slots, ratio=1):
+    def span(self, lines, keys, capacity, slots, ratio):
+        starts, seen = self.spoil(self.rng.integers(0, slots, len(lines)), slots)[lines], np.zeros(slots, bool)
+        for start, count in zip(starts, keys.clip(0, capacity), strict=True):
+            seen[max(start, 0) : max(start + count, 0)] = True
+        return pk.Span(self.index(starts), capacity, ratio), seen
+
+    def table(self, lines, keys, capacity, slots, ratio=1, in_tiles=False):
         """For rows that see `keys` of their `lines`. Also returns which of the `slots` any of them sees."""
-        kind, count = self.one("pages", "pages", "tokens", "list"), len(lines)
-        size = self.one(1, 8, 12, 16, 64, 128) if kind == "pages" else 1
+        kind, count = "pages" if in_tiles else self.one("pages", "pages", "tokens", "list", "span"), len(lines)
+        if kind == "span":
+            return self.span(lines, keys, capacity, slots, ratio)
+        size = self.one(*[1, 8, 12, 16] * (not in_tiles), 64, 128) if kind == "pages" else 1
         columns, limit = -(-capacity // size), slots // size
         longest = np.zeros(count, np.int64)
         np.maximum.at(longest, lines, keys.clip(0, columns * size))
@@ -140,11 +156,56 @@ def prepare_fp4_queries(d):
     return dict(q=vectors(d.seed(), rows, heads), weights=weights, rope=_rope(d, rows), weight_scale=0.0123)
 
 
-def _fp4_inputs(d):
+def _fp8_steps(d, *shape):
+    """Vectors and options, with which no order of summation changes a rounding. Their mean is 0, their size 2^n."""
+    rope = _rope(d, shape[0])
+    rope = d.one(None, rope, *(pk.LeadingRope(rope.table, rope.positions, pairs) for pairs in (False, True)))
+    signs = d.rng.permuted(np.broadcast_to(np.repeat([-1, 1], 64), (*shape, 128)), axis=-1)
+    options = {name: d.one(False, True) for name in ("hadamard", "round_scale", "fused")}
+    return (signs * 2.0 ** d.rng.integers(4, 9, (*shape, 1))).astype(d.one(BF16, F16, F32)), dict(rope=rope, **options)
+
+
+def store_fp8_keys(d):
+    count, page, (layers, layer) = d.grid(20000, 1, 20000)[1], d.one(8, 64), d.layer()
+    slots, distinct, (keys, options) = (count // page + 1) * page, d.one(False, True), _fp8_steps(d, count)
+    cache = cache_of(d.one("pages", "e4m3"), *random_keys(d.rng, *layers, slots), page)
+    weight, bias = d.grid_values((2, 128), 16, d.one(BF16, F32))
+    options["norm"] = d.one(None, pk.RmsNorm(weight), pk.LayerNorm(weight, bias))
+    options |= dict(skip_slot=d.one(None, 0), distinct=distinct, **layer)
+    slots = d.index(d.spoil(d.rng.choice(slots, count, not distinct), slots))
+    return dict(cache=cache, keys=keys, slots=slots, **options)
+
+
+def prepare_fp8_queries(d):
+    q, options = _fp8_steps(d, *d.grid(6000, 300, 64))
+    return dict(q=q, weights=d.grid_values(q.shape[:2], 64, d.one(BF16, F32)), weight_scale=2**-6, **options)
+
+
+def _fp4_vectors(d, shape, layers, page, seen):
+    payload = d.rng.integers(0, 256, (*layers, 4096, 64), np.uint8)
+    scales = d.rng.choice(np.uint8([125, 126, 127, 128, 129]), (*layers, 4096, 4), p=[0.3, 0.3, 0.3, 0.098, 0.002])
+    payload[..., ~seen, :] = scales[..., ~seen, :] = 0xFF
+    cache = np.concatenate([x.reshape(*layers, 4096 // page, -1) for x in (payload, scales)], -1)
+    if d.one(False, False, True):  # Packed, and no larger than the others, so that the sums stay exact.
+        q, scales = d.rng.integers(0, 256, (*shape, 64), np.uint8), d.rng.choice(np.uint8([124, 125]), (*shape, 4))
+        return dict(q=q, q_scales=scales, cache=cache)
+    return dict(q=d.grid_values((*shape, 128), 8, BF16), cache=cache)
+
+
+def _plain_vectors(d, kind, shape, layers, page, seen):
+    values, scales = random_keys(d.rng, *layers, 4096)
+    values[..., ~seen, :], scales[..., ~seen] = np.nan, np.nan
+    q = random_keys(d.rng, *shape)[0].astype(E4M3 if kind == "tiles" else d.one(E4M3, BF16))
+    return dict(q=q, cache=cache_of(kind.replace("tiles", "pages"), values, scales, page))
+
+
+def _scoring_inputs(d, caches):
     """Also returns the capacity."""
     each, (requests, capacity) = d.one(1, 1, 1, 2, 6, 19), d.grid(2**18, 40, 2**18)
-    rows, capacity, ratio = requests * each, -(-capacity // each), d.one(1, 2)
+    rows, capacity, ratio, kind = requests * each, -(-capacity // each), d.one(1, 2), d.in_turn(caches)
     heads, page, (layers, options) = d.one(4, 8, 21, 32, 32, 40, 64), d.one(8, 64, 128), d.layer()
+    if kind == "tiles":
+        heads, page = d.one(24, 32, 64), d.one(64, 128)
     if each > 1 and d.one(False, True):
         starts, row = d.starts(rows, requests), np.arange(rows)
         lines = np.where(row < starts[-1], np.searchsorted(starts, row, "right") - 1, row)
@@ -156,16 +217,10 @@ def _fp4_inputs(d):
     else:
         options["positions"] = d.index(positions := d.lengths(rows, capacity * ratio))
         keys = (positions + 1) // ratio
-    table, seen = d.table(lines, keys, capacity, 4096, ratio)
-    payload = d.rng.integers(0, 256, (*layers, 4096, 64), np.uint8)
-    scales = d.rng.choice(np.uint8([125, 126, 127, 128, 129]), (*layers, 4096, 4), p=[0.3, 0.3, 0.3, 0.098, 0.002])
-    payload[..., ~seen, :] = scales[..., ~seen, :] = 0xFF
-    cache = np.concatenate([x.reshape(*layers, 4096 // page, -1) for x in (payload, scales)], -1)
-    q, weights = d.grid_values((rows, heads, 128), 8, BF16), d.grid_values((rows, heads), 8, d.one(BF16, F32))
-    if d.one(False, False, True):  # Packed, and no larger than the others, so that the sums stay exact.
-        q = d.rng.integers(0, 256, (rows, heads, 64), np.uint8)
-        options["q_scales"] = d.rng.choice(np.uint8([124, 125]), (rows, heads, 4))
-    return dict(q=q, weights=weights, cache=cache, table=table, **options), capacity
+    table, seen = d.table(lines, keys, capacity, 4096, ratio, kind == "tiles")
+    sizes = (rows, heads), layers, page, seen
+    options |= _fp4_vectors(d, *sizes) if kind == "fp4" else _plain_vectors(d, kind, *sizes)
+    return dict(weights=d.grid_values((rows, heads), 8, d.one(BF16, F32)), table=table, **options), capacity
 
 
 def _candidates(d, arguments, capacity):
@@ -173,30 +228,53 @@ def _candidates(d, arguments, capacity):
 
 
 def fp4_scores(d):
-    arguments, capacity = _fp4_inputs(d)
+    arguments, capacity = _scoring_inputs(d, ["fp4"])
     return arguments | ({"candidates": _candidates(d, arguments, capacity)} if d.one(False, False, True) else {})
 
 
+def index_scores(d):
+    arguments, capacity = _scoring_inputs(d, FP8_CACHES)
+    starts = d.index(d.spoil(d.rng.integers(0, capacity, len(arguments["q"])), capacity))
+    more = d.one({}, {"candidates": _candidates(d, arguments, capacity)}, {"starts": starts})
+    return arguments if d.in_turn(FP8_CACHES) == "tiles" else arguments | more
+
+
 def _budget(d, rows, capacity, listed=None):
-    return d.one(None, pk.scratch_bytes(d.size(1, rows), capacity + 128, candidates=listed))
+    is_fp4 = d.in_turn(LAYER_CACHES) == "fp4"
+    return d.one(None, pk.scratch_bytes(d.size(1, rows), capacity + 128, candidates=listed, fp4=is_fp4))
 
 
-def select_dense(d):
-    arguments, capacity = _fp4_inputs(d)
+def _dense_layer(d):
+    arguments, capacity = _scoring_inputs(d, LAYER_CACHES)
     return arguments | dict(k=d.size(1, 4096), memory_budget=_budget(d, len(arguments["q"]), capacity))
 
 
+def select_dense(d):
+    arguments = _dense_layer(d)
+    kept = dict(keep_first=arguments["k"] // 5, keep_last=arguments["k"] // 3)
+    return arguments | d.one({}, kept) | d.one({}, {"offsets": d.index(d.rng.integers(-9, 2**30, len(arguments["q"])))})
+
+
 def select_and_publish(d):
-    return select_dense(d) | {"num_candidates": d.size(1, 4096)}
+    return _dense_layer(d) | {"num_candidates": d.size(1, 4096)}
 
 
 def select_from_candidates(d):
-    arguments, capacity = _fp4_inputs(d)
+    arguments, capacity = _scoring_inputs(d, LAYER_CACHES)
     lists, is_sorted = _candidates(d, arguments, capacity), d.one(False, True)
     if is_sorted:
         lists = np.sort(lists.view(np.uint32)).view(np.int32)
     budget = _budget(d, len(lists), capacity, lists.shape[1])
     return arguments | dict(candidates=lists, is_sorted=is_sorted, k=d.size(1, 4096), memory_budget=budget)
+
+
+def expand_pooled(d):
+    (rows, k), size = d.grid(2**16, 300, 1024), d.one(1, 3, 4, 64)
+    lengths, picks = d.lengths(rows, 2 * k * size), d.spoil(d.rng.integers(0, 2 * k, (rows, k)), 2 * k, 0.02).clip(0)
+    picks[np.arange(k) >= d.rng.integers(0, 2 * k, (rows, 1))] = -1
+    table, offsets = d.table(np.arange(rows), lengths, 2 * k * size, 4096)[0], d.index(d.rng.integers(0, 2**30, rows))
+    places = d.one({}, {"table": table}, {"offsets": offsets})
+    return dict(picks=picks.astype(np.int32), lengths=d.index(lengths), pool_size=size, **places)
 
 
 def keep_tails(d):

@@ -26,12 +26,15 @@ from pallas_kernels.gpu.devices import H100
 from pallas_kernels.op import Op, no_results
 from tests import offline
 from tests.blocks import support as blocks_support
+from tests.fp8 import support as fp8_support
 from tests.guarded import Guards
 from tests.kda import support as kda_support
 from tests.random_calls import NAMES, random_call
 from tests.support import CHILD_PATH, ints, problem, random_scores
 
 SHAPES, PARTS, ATTEMPTS, PATIENCE_SECONDS = 4, 6, 3, 300
+RANDOM = SHAPES * len(NAMES)
+"""Of the calls."""
 stopping = threading.Event()
 
 
@@ -73,6 +76,9 @@ def calls():
     for width, k in (250, 8), (3000, 70):
         yield "top_k", dict(scores=random_scores(0, 5, width, np.float32), k=k, order="score")
     yield "select_and_publish", vars(problem([40000] + [70] * 7, 2**18, heads=8, damage=0.1))
+    for heads, each in (64, 1), (32, 3), (64, 20):
+        x = fp8_support.problem([4000] * each + [70] * each, 4096, heads=heads, each=each, damage=0.1)
+        yield "index_scores", vars(x) | {"rows_per_request": each}
     yield "best_candidates", dict(scores=random_scores(0, 1, 2**18, np.float32), lengths=ints(2**18))
     yield "local_best_blocks", dict(scores=random_scores(0, 1, 16384, np.float32)[None])
     yield "select_blocks", vars(blocks_support.problem([5000], 16384, heads=1)) | {"block_size": 1}
@@ -88,7 +94,7 @@ def calls():
 def run_part(part):
     for layout_seed, (name, arguments) in list(enumerate(calls()))[part::PARTS]:
         guards = Guards(margin=0, device="cuda")
-        guards.call(name, guards.place(arguments, layout_seed))
+        guards.call(name, guards.place(arguments, layout_seed, gaps=[0, 48 if layout_seed < RANDOM else 1024]))
         torch.cuda.synchronize()
     for kernel, _ in loading.entries:
         print("ran", kernel.body.__name__)

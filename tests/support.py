@@ -22,6 +22,8 @@ CHILD_PATH = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("
 ON_GPU = pk.default_implementation()[0] == "pallas"
 DEVICE = "cuda" if ON_GPU else "cpu"
 SMALL_GPU = Device("a small Hopper", (9, 0), 16)
+TINY_GPU = Device("a tiny Hopper", (9, 0), 2)
+"""For kernels in tiles, in whose interpreter every CTA takes long."""
 SMALL_SLAB = 64
 """Rows, for the interpreter, in which a slab's idle CTAs are slow."""
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2

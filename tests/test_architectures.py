@@ -10,6 +10,7 @@ from tests.calls import CALLS
 from tests.support import BF16, E4M3, REFERENCE, Ops, assert_same, ints, stable_top_k
 
 OTHERS = pytest.mark.parametrize("kernels", ["sm80", "sm100", "sm120"], indirect=True)
+"""`tests/fp8` has sm89, which differs from sm80 only in FP8."""
 
 
 def test_the_calls_cover_every_op():

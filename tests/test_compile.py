@@ -1,6 +1,7 @@
 """What needs a compiler but no GPU: machine code without spills, and programs without copies."""
 
 import hashlib
+import itertools
 import re
 
 import jax
@@ -11,17 +12,25 @@ from pallas_kernels import dispatch, source
 from pallas_kernels.gpu import unstable
 from pallas_kernels.gpu.devices import EXAMPLES, H100
 from tests.forks import run_forked
-from tests.offline import CASES, EACH_KERNEL, IN_TILES, blocks, layer, record
+from tests.offline import CASES, EACH_KERNEL, IN_TILES, blocks, layer, plain, record
 from tests.support import ON_GPU, ROOT
 
 RUNS = {"sm90": [*EACH_KERNEL, *IN_TILES], "sm90-more": [name for name in CASES if name not in EACH_KERNEL]}
 RUNS |= dict.fromkeys(["sm80", "sm100", "sm120"], EACH_KERNEL)
+RUNS["sm89"] = [name for name in EACH_KERNEL if name.startswith("fp8")]  # It is sm80 with conversions to FP8.
 
 
 @pytest.mark.parametrize("device", EXAMPLES.values(), ids=EXAMPLES)
 def test_the_short_list_has_every_kernel_and_all_fit_the_device(device):
     bodies = {name: {step.kernel.body for step in record(device, *case)} for name, case in CASES.items()}
     assert set().union(*map(bodies.get, EACH_KERNEL)) == set().union(*bodies.values())
+
+
+@pytest.mark.parametrize("device", EXAMPLES.values(), ids=EXAMPLES)
+def test_any_heads_and_keys_fit_shared_memory_in_prefill(device):
+    for heads, keys in itertools.product(range(8, 65, 8), ("tokens", "bfloat16")):
+        steps = record(device, *plain(pk.select_dense, 999, heads, keys, ragged=True))
+        assert steps and all(device.holds(dict(step.kernel.shared)) for step in steps)
 
 
 @pytest.mark.parametrize("architecture", ["sm90", "sm100", "sm120"])
@@ -56,7 +65,7 @@ def test_kernels_compile_without_spills_and_launch(run, cache):
     if "page_scores" in names:
         assert "with 2 descriptors" in log and all(x in log for x in ("UTMALDG", "SYNCS", "HGMMA"))
     # See `lanes.warp_reduce`.
-    assert "REDUX" in log and not re.findall(r"@!?U?P\d +REDUX.*", log)
+    assert ("REDUX" in log or run == "sm89") and not re.findall(r"@!?U?P\d +REDUX.*", log)
     for (name, grid, threads), count in zip(launched, registers, strict=True):
         if "score" in name:  # Their fixed grids must be resident all at once, or they would run in two waves.
             assert int(grid) // device.multiprocessors * int(threads) * -(-int(count) // 8) * 8 <= 2**16, name

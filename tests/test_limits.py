@@ -36,6 +36,10 @@ def fp4(heads=8, **changes):
     return dict(q=bf16(1, heads, 128), weights=bf16(1, heads), cache=cache(), table=table, lengths=i32(1)) | changes
 
 
+def fp8(heads=8, **changes):
+    return fp4(heads, cache=pk.Fp8Cache(shaped("uint8", 9, 132 * 8))) | changes
+
+
 def blocks(heads=1, **changes):
     return dict(q=bf16(1, heads, 128), keys=bf16(9, 128), table=pk.TokenTable(i32(1, 9)), lengths=i32(1)) | changes
 
@@ -74,6 +78,12 @@ LIMITS = [
     ("select_from_candidates", "candidates", 2**18, lambda n: fp4(candidates=i32(1, n))),
     ("select_and_publish", "num_candidates", 4096, lambda n: fp4(num_candidates=n)),
     ("keep_tails", "rows", 5, lambda n: dict(candidates=i32(5, 9), row_starts=i32(2), tail_starts=i32(2), rows=n)),
+    ("store_fp8_keys", "keys", 2**30, lambda n: dict(cache=fp8()["cache"], keys=bf16(n, 128), slots=i32(n))),
+    ("prepare_fp8_queries", "q", 2**30, queries),
+    ("index_scores", "q", 64, fp8),
+    ("index_scores", "table", 2**21, lambda n: fp8(table=pk.Span(i32(1), n))),
+    ("index_scores", "cache", 2**31 - 1, lambda n: fp8(cache=pk.Keys(bf16(n, 128)))),
+    ("select_dense", "keep_last", 500, lambda n: fp8(keep_first=12, keep_last=n)),
     ("select_blocks", "q", 64, blocks),
     ("select_blocks", "k", 4096, lambda n: blocks(k=n)),
     ("select_blocks", "keys", 2**31 - 1, lambda n: blocks(keys=bf16(n, 128))),

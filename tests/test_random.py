@@ -1,4 +1,4 @@
-"""Random calls of every op against its reference: 2,210 on a GPU, and a few small ones in the interpreter."""
+"""Random calls of every op against its reference: 2,730 on a GPU, and a few small ones in the interpreter."""
 
 import jax
 import numpy as np
@@ -70,11 +70,11 @@ def as_bytes(tree):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", NAMES)
-def test_ten_thousand_replays_follow_their_inputs_in_flat_memory(name):
+@pytest.mark.parametrize(("name", "shape"), [*((name, 1) for name in NAMES), ("select_and_publish", 2)])
+def test_ten_thousand_replays_follow_their_inputs_in_flat_memory(name, shape):
     function, variants, answers = getattr(bridge, name), [], []
     for seed in range(16):
-        arguments = random_call(name, 1, seed)
+        arguments = random_call(name, shape, seed)
         variants.append(as_bytes(tensors(arguments)))
         got = function(**(captured := tensors(arguments)))
         assert_agree(name, arguments, arrays(got), reference(name, arguments))

@@ -17,6 +17,7 @@ import pallas_kernels as pk
 from pallas_kernels import dispatch
 from pallas_kernels.gpu.devices import A100
 from tests.calls import CALLS
+from tests.fp8 import support as fp8_support
 from tests.support import ON_GPU, arrays, assert_same, ints, problem, random_scores
 from tests.test_random import assert_agree
 
@@ -30,9 +31,11 @@ EVERY = CALLS | {
     "keep_tails": CALLS["keep_tails"] | dict(candidates=CALLS["keep_tails"]["candidates"][:, :4]),
     "select_dense": LAYER | dict(k=20),
 }
+if ON_GPU:  # The scorer in tiles is slow to interpret.
+    EVERY["index_scores"] = vars(fp8_support.problem([300, 65], 320))
 BY_ROW = dict.fromkeys(
     ["scores", "lengths", "x", "payload", "scales", "q", "weights", "candidates", "requests", "positions"], 0
-)
+) | dict(starts=0, picks=0)
 ROW_AXES = {name: BY_ROW for name in EVERY if not name.startswith(("kda", "store", "keep"))}
 ROW_AXES |= {"local_best_blocks": {"scores": 1}, "merge_best_blocks": {"candidates": 2}}
 

@@ -29,7 +29,7 @@ def _measure(rank: int, world: int, keys: str, batch: int) -> list[float]:
 
         results.append(call(input_sets[0]))
         distributed.barrier()
-        times.append(timing.time_graph(call, input_sets))
+        times += timing.time_graphs({"call": call}, input_sets).values()
     summary = torch.tensor([*times, any(not torch.equal(x, results[0]) for x in results)], device="cuda")
     distributed.all_reduce(summary, distributed.ReduceOp.MAX)
     if summary[-1]:

@@ -82,9 +82,9 @@ class Audit:
         def ours(*given: Any) -> Any:
             return serve(hook, original, *given or args, **kwargs)
 
-        def theirs(*given: Any) -> Any:
+        def theirs(*given: Any, **options: Any) -> Any:
             self._is_sglangs_turn = True
-            result = original(*given or args, **kwargs)
+            result = original(*given or args, **options or kwargs)
             self._is_sglangs_turn = False
             return result
 
@@ -96,10 +96,15 @@ class Audit:
             case ["topk", _]:
                 given = inspect.signature(hook.adapter).bind(*args, **kwargs).arguments
                 return self._in_place(hook.name, ours, theirs, [given.get(name) for name in _OUTPUTS])[0]
+            case ["fp8", "compressed"]:  # Its keys are written once.
+                core, again = args[0].forward_metadata.core_metadata, kwargs | dict(skip_compressor=True)
+                again |= dict(enable_multi_stream=False, q_lora_ready=None)
+                outputs = [core.c4_sparse_raw_indices, core.c4_sparse_page_indices]
+                return self._in_place(hook.name, ours, lambda: theirs(*args, **again), outputs)[0]
             case ["minimax", "decode" | "prefill"]:
                 self._count(f"{hook.name} picks", *shared_picks((result := ours())[1], theirs()[1]))
                 return result
-            case ["minimax", "verify"]:
+            case ["minimax", "verify"] | ["fp8", _]:
                 picks = (result := ours()).clone()
                 self._count(f"{hook.name} picks", *shared_picks(picks, theirs()))
                 return result.copy_(picks)

@@ -25,6 +25,9 @@ _COMMON: Settings = dict(
     vocab_size=VOCABULARY, num_hidden_layers=_LAYERS, mlp_layer_types=["dense"] * _LAYERS, pad_token_id=0
 ) | dict(bos_token_id=1, eos_token_id=2)
 _NARROW: Settings = dict(hidden_size=1024, intermediate_size=1024, num_attention_heads=16)
+_SMALL_EXPERTS: Settings = dict(
+    mlp_layer_types=["moe"] * _LAYERS, n_routed_experts=8, num_experts_per_tok=2, moe_intermediate_size=256
+)
 _MODELS: dict[str, tuple[Settings, list[tuple[int, int]]]] = {
     "kimi_linear": (dict(layer_types=["linear_attention"] * 3 + ["full_attention"]), [(1, 512), (32, 512)]),
     "minimax_m3_vl_text": (
@@ -32,6 +35,11 @@ _MODELS: dict[str, tuple[Settings, list[tuple[int, int]]]] = {
         [(1, 8192), (4, 4096)],
     ),
     "deepseek_v32": (_NARROW | dict(num_key_value_heads=16), [(1, 8192), (4, 4096)]),
+    "glm_moe_dsa": (_NARROW | dict(num_key_value_heads=16), [(1, 8192)]),
+    "deepseek_v4": (
+        _NARROW | _SMALL_EXPERTS | dict(layer_types=["compressed_sparse_attention"] * _LAYERS),
+        [(1, 8192)],
+    ),
 }
 """What differs from each one's real configuration, and its cases as requests and tokens."""
 

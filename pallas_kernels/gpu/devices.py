@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+from collections.abc import Mapping
 
 _RESERVED_BYTES = 1024
 """Of shared memory, by the driver for each CTA."""
@@ -71,6 +72,10 @@ class Device:
             return 1
         wanted = 16 if self.capability[0] in (9, 10) and self.multiprocessors >= 128 else 8
         return min(wanted, 1 << self.cluster_limit.bit_length() - 1)
+
+    def holds(self, shared_words: Mapping[str, int]) -> bool:
+        """Whether one CTA may have these arrays. Pallas reckons each in whole KiB."""
+        return sum(-(-words // 256) * 1024 for words in shared_words.values()) <= self.shared_bytes
 
     def resident_ctas(self, shared_words: int) -> int:
         """How many CTAs of this much shared memory fit a multiprocessor."""

@@ -145,7 +145,7 @@ class Launcher(abc.ABC):
     ) -> None:
         """Launches a per-thread kernel."""
         threads, cluster, shared = resources.threads, resources.cluster, resources.shared
-        if cluster > self.device.widest_cluster or not self.device.resident_ctas(sum(shared.values())):
+        if cluster > self.device.widest_cluster or not self.device.holds(shared):
             raise ValueError(
                 f"{kernel.body.__name__} needs clusters of {cluster} thread blocks with {4 * sum(shared.values())} "
                 f"bytes of shared memory each, which {self.device.name} cannot hold; pass implementation='xla'"

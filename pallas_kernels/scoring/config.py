@@ -106,10 +106,8 @@ def for_rows(launcher: Launcher, cache: Cache[Buffer], heads: int, context: Cont
         limits.append(_Limit(ctas=3 if heads <= 32 else 2, tiles=2))
     if heads > 48:  # Longer chunks would gain a twentieth on long rows, and lose a quarter on short ones.
         limits.append(_Limit(ctas=3, tiles=2))
-    if heads > 32 and not stream.has_runs(
-        context.table, cache.page_size
-    ):  # An entry for every key takes registers too.
-        limits.append(_Limit(ctas=4, tiles=2))
+    if heads > 32 and not stream.has_runs(context.table, cache.page_size):
+        limits.append(_Limit(ctas=4, tiles=2))  # An entry for every key takes registers too.
     most = _Limit(*map(min, zip(*limits, strict=True)))
     ctas = min(most.ctas, resident(most.tiles)) * device.multiprocessors
     # Candidate lists are always this short, but tables too seldom to be worth more kernels.
@@ -127,11 +125,12 @@ class _Registers(NamedTuple):
     columns_at_once: int = 128
 
 
-def _registers(device: Device) -> _Registers:
+def _registers(device: Device, key_format: KeyFormat) -> _Registers:
     """Four warpgroups get 128 registers a thread, which are enough only with `wgmma`. Wider products would spill."""
     if device.capability == (9, 0):
         return _Registers(warpgroups=4, rows_at_once=4, rows=12, columns=384, columns_at_once=64)
-    return _Registers(warpgroups=2, rows_at_once=2, rows=6, columns=192)
+    is_plain = isinstance(key_format, PlainFormat)  # Its keys and weights take more.
+    return _Registers(warpgroups=2, rows_at_once=2, rows=6, columns=192, columns_at_once=64 if is_plain else 128)
 
 
 _MOST_ROWS_WITHOUT_RUNS = 8
@@ -143,7 +142,7 @@ def for_groups(
     launcher: Launcher, key_format: KeyFormat, heads: int, rows: int, is_ragged: bool = False, is_small: bool = False
 ) -> Config:
     device = launcher.device
-    room = _registers(device)
+    room = _registers(device, key_format)
     at_once = groups.even_size(rows, min(room.columns_at_once // heads, room.rows_at_once))
     bytes_for_two_tiles = 4 * Config(heads, tiles=2, ctas=0).stream_words(key_format) * room.warpgroups
     tiles = 2 if bytes_for_two_tiles <= device.shared_bytes // _KEYS_SHARE and not is_small else 1
@@ -163,14 +162,16 @@ def for_groups(
 
 def most_rows(launcher: Launcher, cache: Cache[Buffer], heads: int, table: Table[Global]) -> int:
     """In a group: as many as registers and shared memory hold."""
-    room, key_format = _registers(device := launcher.device), cache.format
+    device, key_format = launcher.device, cache.format
+    room = _registers(device, key_format)
     most = min(room.columns // heads, room.rows)
     if not stream.has_runs(table, cache.page_size):
         most = min(most, _MOST_ROWS_WITHOUT_RUNS)
-    fits = (
-        n for n in range(most, 0, -1) if for_groups(launcher, key_format, heads, n).resident_ctas(device, key_format)
-    )
-    return next(fits)
+
+    def fits(rows: int) -> bool:
+        return device.holds(for_groups(launcher, key_format, heads, rows).shared_words(key_format))
+
+    return next(filter(fits, range(most, 0, -1)))
 
 
 def groups_suit_lone_rows(device: Device, key_format: KeyFormat, heads: int) -> bool:

@@ -82,7 +82,7 @@ def choose(launcher: Launcher, heads: int, drafts: int | None) -> TileConfig:
     rows = drafts or groups.MOST_DRAFTS * 3
     at_once = next(n for n in (4, 2, 1) if n * heads <= _MOST_COLUMNS and n <= bucket(rows))
     is_narrow = at_once * heads <= _NARROW
-    fits_four = is_narrow or at_once < 4  # Four rows have twice as many scores to write.
+    fits_four = at_once < 4  # Four rows have twice as many scores to write.
     parts = groups.even_size(-(-rows // at_once), 4 if fits_four else 3)
     consumers = 3 if parts == 3 else 4 if is_narrow or (fits_four and parts > 1) else 2
     tiles = 4 if consumers == 3 or consumers // parts == 4 else 2

@@ -8,12 +8,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pallas_kernels.records import KdaRing, KdaSnapshots, KdaState, KdaWeights, PageTable, Rope
+from pallas_kernels.records import Fp8Cache, KdaRing, KdaSnapshots, KdaState, KdaWeights, LeadingRope, PageTable, Rope
 
 type Cases = dict[str, dict[str, Any]]
 """Arguments in NumPy, by the op's name."""
 
-_BF16, _PAGE, _PAGES, _DRAFTS = ml_dtypes.bfloat16, 64, 256, 4
+_BF16, _E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+_PAGE, _PAGES, _DRAFTS = 64, 256, 4
 
 
 def _coarse(rng: np.random.Generator, *shape: int, dtype: Any = _BF16) -> np.ndarray:
@@ -24,6 +25,11 @@ def _table(rng: np.random.Generator, requests: np.ndarray, context: int) -> Page
     """Pages are shared, and a few lie outside the cache."""
     pages = rng.integers(-1, _PAGES + 1, (requests.max() + 1, context // _PAGE), np.int32)
     return PageTable(pages, _PAGE, requests.astype(np.int32))
+
+
+def _as_fp8(rng: np.random.Generator, call: dict[str, Any]) -> dict[str, Any]:
+    parts = _coarse(rng, _PAGES, 128 * _PAGE, dtype=_E4M3), 2 + _coarse(rng, _PAGES, _PAGE, dtype=np.float32)
+    return call | dict(q=call["q"].astype(_E4M3), cache=Fp8Cache(np.hstack([x.view(np.uint8) for x in parts])))
 
 
 def _indexer(rng: np.random.Generator, context: int) -> Cases:
@@ -44,9 +50,11 @@ def _indexer(rng: np.random.Generator, context: int) -> Cases:
         "top_k": scores | dict(k=2048, order="score"),
         "best_candidates": scores,
         "fp4_scores": verify,
+        "index_scores": _as_fp8(rng, verify),
         "select_dense": prefill | dict(row_starts=row_starts),
         "select_and_publish": decode,
         "select_from_candidates": decode | dict(candidates=lists[:3]),
+        "expand_pooled": dict(picks=lists[:3, :512].clip(0), lengths=decode["lengths"], pool_size=4),
         "keep_tails": dict(candidates=lists, row_starts=row_starts, tail_starts=np.array([0, 4, 8], np.int32), rows=8),
     }
 
@@ -57,7 +65,11 @@ def _writer(rng: np.random.Generator) -> Cases:
     angles, cache = _coarse(rng, 99, 64, dtype=np.float32), np.zeros((16, 68 * _PAGE), np.uint8)
     slots = rng.integers(-1, 16 * _PAGE + 1, len(keys), np.int32)
     queries = dict(q=vectors, weights=_coarse(rng, 40, 32), rope=Rope(angles, positions[:40]), weight_scale=1 / 64)
+    few_bits, leading = _coarse(rng, *vectors.shape), LeadingRope(angles, positions)
+    fp8 = dict(cache=Fp8Cache(np.zeros((16, 132 * _PAGE), np.uint8)), keys=few_bits.reshape(-1, 128), rope=leading)
     return {
+        "store_fp8_keys": fp8 | dict(slots=slots, hadamard=True),
+        "prepare_fp8_queries": queries | dict(q=few_bits, hadamard=True, fused=True),
         "quantize_fp4": dict(x=vectors),
         "store_fp4_keys": dict(cache=cache, keys=keys, slots=slots, rope=Rope(angles, positions, 2)),
         "prepare_fp4_queries": queries,
@@ -74,7 +86,7 @@ def _blocks(rng: np.random.Generator, context: int) -> Cases:
     ids = rng.permutation(scores.size).reshape(scores.shape)[..., :128].reshape(4, 3, 8, 16).transpose(2, 0, 1, 3)
     bits = _coarse(rng, *ids.shape, dtype=np.float32).view(np.int32)
     return {
-        "select_blocks": call([context // 4, 130, 0], ml_dtypes.float8_e4m3fn),
+        "select_blocks": call([context // 4, 130, 0], _E4M3),
         "block_scores": call(np.arange(40) + context // 16, _BF16) | dict(rows_per_request=40),
         "local_best_blocks": dict(scores=scores, rank=3, world=8),
         "merge_best_blocks": dict(candidates=np.ascontiguousarray(np.stack([bits, ids], -1), np.int32)),

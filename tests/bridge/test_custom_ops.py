@@ -31,10 +31,10 @@ def test_opcheck(name, monkeypatch):
         getattr(torch.ops.pallas_kernels, name),
         arguments(name, monkeypatch),
     )
-    if "keys" in given and given["keys"].itemsize == 1:  # opcheck cannot compare FP8 tensors.
-        given["keys"] = given["keys"].bfloat16()
+    for key in given.keys() & {"keys", "q"}:  # opcheck cannot compare FP8 tensors.
+        given[key] = given[key].bfloat16()
     torch.library.opcheck(overloads.default, tuple(custom.flatten(given)))
-    if "out" in overloads.overloads():
+    if "out" in overloads.overloads() and name != "prepare_fp8_queries":
         given["out"] = custom.op.results(
             lambda shape, dtype: torch.zeros(shape, dtype=torch_dtype(dtype), device=DEVICE), **given
         )

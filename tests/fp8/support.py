@@ -9,14 +9,20 @@ CACHES = "pages", "e4m3", "bf16"
 
 
 def as_pages(values, scales, page):
-    parts = (x.view(np.uint8).reshape(len(values) // page, -1) for x in (values, scales))
-    return pk.Fp8Cache(np.concatenate(list(parts), 1))
+    *layers, slots = scales.shape
+    parts = (x.view(np.uint8).reshape(*layers, slots // page, -1) for x in (values, scales))
+    return pk.Fp8Cache(np.concatenate(list(parts), -1))
 
 
 def cache_of(kind, values, scales, page=64):
     if kind == "pages":
         return as_pages(values, scales, page)
     return pk.Keys(values, scales) if kind == "e4m3" else pk.Keys(values.astype(BF16))
+
+
+def random_keys(rng, *shape):
+    """Small integers and scales of few bits, so that no sum rounds, not even in FP8 tensor cores, and ties abound."""
+    return rng.integers(-3, 4, (*shape, 128), np.int8).astype(E4M3), rng.choice(np.float32([0.5, 0.75, 1, 3]), shape)
 
 
 def span(rng, rows, capacity, slots, damage=0.0):
@@ -26,12 +32,9 @@ def span(rng, rows, capacity, slots, damage=0.0):
 
 
 def problem(lengths, capacity, *, kind="pages", seed=0, heads=32, page=64, table_page=64, pages=20, damage=0.0, each=1):
-    """Small integers and scales of few bits, so that no sum rounds, not even in FP8 tensor cores, and ties abound.
-
-    `table_page` is "span" for a `Span`. Every `each` rows share their keys.
-    """
+    """`table_page` is "span" for a `Span`. Every `each` rows share their keys."""
     rng, rows, slots = np.random.default_rng(seed), len(lengths), pages * page
-    values, scales = rng.integers(-3, 4, (slots, 128)).astype(E4M3), rng.choice(np.float32([0.5, 0.75, 1, 3]), slots)
+    values, scales = random_keys(rng, slots)
     if table_page == "span":
         table = pk.Span(span(rng, rows // each, capacity, slots, damage).starts.repeat(each), capacity)
     else:

@@ -51,9 +51,11 @@ def _calls():
         ("top_k", dict(scores=random_scores(0, 9, 200000, F16), k=40, lengths=np.int32([200000, *range(8)]))),
         ("top_k", dict(scores=random_scores(0, 1, 16000, F16), k=40)),
         ("top_k", dict(scores=random_scores(0, 9, 40000, np.float32), k=9)),
+        ("prepare_fp8_queries", CALLS["prepare_fp8_queries"] | {"round_scale": False}),
     ]
     usual = [(name, x) for name, x in CALLS.items() if name != "dequantize_fp4"]
     without_wgmma = [("fp4_scores", vars(problem([70], 128))), ("block_scores", CALLS["block_scores"])]
+    without_wgmma += [(name, CALLS[name]) for name in ("index_scores", "prepare_fp8_queries")]
     return [("sm90", *x) for x in usual + more] + [("sm80", *x) for x in without_wgmma]
 
 

@@ -1,9 +1,12 @@
 """Our kernels under SGLang's real layers on a CPU: `python -m tests.bridge.sglang.models CHECK`."""
 
 import functools
+import pkgutil
 import sys
+from unittest import mock
 
 import msgspec
+import numpy as np
 import torch
 
 from bench.models import audit, compare
@@ -12,6 +15,8 @@ from pallas_kernels.bridge import sglang as adapters
 from pallas_kernels.bridge.hooks import Hook
 from tests.bridge.sglang.server import Server, sglang
 from tests.bridge.sglang.support import Replayed
+from tests.fp8 import support as fp8_support
+from tests.support import tensors
 
 
 def assert_close(got, want, tolerance):
@@ -196,12 +201,76 @@ def _shared_prefills(server, layers):
     assert torch.equal(got, picks(among.consume_prefill, consumer, published)[last_rows])
 
 
+def _fill_with_fp8(pages):
+    """Returns the keys' values and scales, by slot."""
+    keys = fp8_support.random_keys(np.random.default_rng(0), 64 * len(pages))
+    pages.copy_(tensors(fp8_support.as_pages(*keys, 64).pages))
+    return tensors(keys)
+
+
+def _fp8_queries(rows, heads):
+    return torch.randint(-3, 4, (rows, heads, 128)).to(torch.float8_e4m3fn), torch.randint(-8, 9, (rows, heads, 1)) / 8
+
+
+def _assert_best_slots(got, q, weights, keys, visible):
+    """`visible` has each row's slots."""
+    for picks, query, weight, slots in zip(got, q.float(), weights, visible, strict=True):
+        scores = ((query @ keys[0].float()[slots].T).relu() * weight).sum(0) * keys[1][slots]
+        best = scores.argsort(descending=True, stable=True)[: len(picks)].sort().values
+        assert picks.tolist() == slots[best].tolist() + [-1] * (len(picks) - len(best))
+
+
+def _fp8_indexer(server):
+    """Decode, and prefill alone and with its rows split among two ranks. The queries end in padding."""
+    (indexer,) = server.modules("Indexer")
+    keys = _fill_with_fp8(server.runner.token_to_kv_pool.get_index_k_with_scale_buffer(0))
+
+    def check(select, mode, requests, contexts, counts):
+        q, weights = _fp8_queries(sum(counts) + 1, indexer.n_heads)
+        with server.batch(mode, requests, contexts, counts) as batch, server.needing_no_new_kernel():
+            got = select(batch, 0, q, weights, server.runner.attn_backend.get_indexer_metadata(0, batch))
+        lines = batch.req_pool_indices.repeat_interleave(torch.tensor(counts))
+        visible = [server.table[line, : n + 1] for line, n in zip(lines, batch.positions, strict=True)]
+        _assert_best_slots(got, q, weights, keys, [*visible, lines[:0]])
+
+    def on_two_ranks(*arguments):
+        split, sent = sglang("layers.attention.dsa.dsa_indexer:_IndexerTpSplit"), {}
+        for rank, rows in enumerate([(0, 3), (3, 9)]):
+            with mock.patch.object(
+                indexer, "_indexer_tp_split", return_value=split(Replayed(rank, sent), *rows, [3, 6])
+            ):
+                got = indexer._get_topk_ragged(*arguments)
+        return got
+
+    check(indexer._get_topk_paged, "DECODE", [3, 1], [500, 36], [1, 1])
+    for select in indexer._get_topk_ragged, on_two_ranks:
+        check(select, "EXTEND", [4, 1, 2], [301, 1, 182], [5, 1, 3])
+
+
+def deepseek_v4():
+    """Its queries and keys are made by CUDA kernels, so they are given."""
+    config = dict(num_hidden_layers=1, compress_ratios=[4], q_lora_rank=256, index_n_heads=32)
+    server = Server("deepseek-v4", "decode", "fp8", config)
+    backend, (indexer,) = server.runner.attn_backend, server.modules("C4Indexer")
+    keys = _fill_with_fp8(server.runner.token_to_kv_pool.get_index_k_with_scale_buffer(0))
+    pkgutil.resolve_name(type(backend).__module__).create_paged_compressor_data = mock.Mock()
+    for mode, *sizes in ("DECODE", [3, 1], [2500, 130], [1, 1]), ("EXTEND", [4, 1, 2], [2300, 1, 780], [5, 1, 3]):
+        q, weights = _fp8_queries(sum(sizes[2]), 32)
+        backend._forward_prepare_normal = mock.Mock(return_value=(q, weights))
+        with server.batch(mode, *sizes) as batch, server.needing_no_new_kernel():
+            backend.forward_c4_indexer(x=q, q_lora=q, c4_indexer=indexer, forward_batch=batch)
+        lines = batch.req_pool_indices.repeat_interleave(torch.tensor(sizes[2]))
+        visible = [server.table[line, 3 : n + 1 : 4] // 4 for line, n in zip(lines, batch.positions, strict=True)]
+        _assert_best_slots(backend.forward_metadata.core_metadata.c4_sparse_page_indices, q, weights, keys, visible)
+    assert server.served() == {"fp8.compressed": 2}
+
+
 def deepseek_v32():
-    """Its top-k, through the metadata of its attention back end."""
+    """Its top-k, through the metadata of its attention back end, and then its whole indexer."""
     config = dict(num_hidden_layers=1, index_topk=64, q_lora_rank=128, num_attention_heads=8, num_key_value_heads=8)
     torch.cuda.get_device_capability = lambda *_: (9, 0)  # This back end asks, even on a CPU.
     backends = dict(dsa_prefill_backend="flashmla_sparse", dsa_decode_backend="flashmla_sparse")
-    server = Server("deepseek-v3.2", "decode", "topk", config, attention_backend="dsa", page_size=64, **backends)
+    server = Server("deepseek-v3.2", "decode", "topk,fp8", config, attention_backend="dsa", page_size=64, **backends)
 
     def check(mode, requests, contexts, counts):
         with server.batch(mode, requests, contexts, counts) as batch, server.needing_no_new_kernel():
@@ -216,7 +285,8 @@ def deepseek_v32():
 
     check("DECODE", [3, 1], [1500, 36], [1, 1])
     check("EXTEND", [4, 1, 2], [1301, 1, 782], [5, 1, 3])
-    assert server.served() == {"topk.paged": 1, "topk.packed": 1}
+    _fp8_indexer(server)
+    assert server.served() == {"topk.paged": 1, "topk.packed": 1, "fp8.decode": 1, "fp8.prefill": 3}
 
 
 if __name__ == "__main__":

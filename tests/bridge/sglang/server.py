@@ -19,7 +19,7 @@ from bench.models.shapes import MODELS
 from pallas_kernels import dispatch
 from pallas_kernels.bridge.sglang import plugin, warming
 from pallas_kernels.indexer import scratch
-from tests.support import SMALL_GPU, SMALL_SLAB, recording_kernels
+from tests.support import SMALL_GPU, SMALL_SLAB, TINY_GPU, recording_kernels
 
 CONTEXT = 3072
 
@@ -54,7 +54,7 @@ def _mend_tritons_interpreter():
 class Server:
     def __init__(self, model, variant, families, config, **settings):
         os.environ["PALLAS_KERNELS_SGLANG"] = families
-        dispatch.forced_target.set(dispatch.Target(SMALL_GPU, interpreted=True))
+        dispatch.forced_target.set(dispatch.Target(TINY_GPU if "fp8" in families else SMALL_GPU, interpreted=True))
         scratch.MOST_ROWS = SMALL_SLAB
         _allow_a_cpu()
         _mend_tritons_interpreter()

@@ -58,6 +58,20 @@ def top_k(sg):
     return call, [np.sort(x) for x in (want.slots, want.positions, want.positions, shifted, want.slots, packed)]
 
 
+def pooled(sg):
+    rng, tokens = np.random.default_rng(0), ints(9001, 3, 2050)
+    scores, slots = rng.normal(size=(3, 2304)).astype(np.float32), ints(*rng.permutation(3 * 9216)).reshape(3, -1)
+    picks = REFERENCE.top_k(scores, K, tokens // 4)
+    given, options = tensors(((scores, tokens // 4, 4, 4 * K), dict(page_table=slots, seq_lens=tokens)))
+
+    def call():
+        got = sg.topk_from_pooled_history_logits(*given, **options)
+        return got.sort().values, got >= 0
+
+    want = REFERENCE.expand_pooled(picks, tokens, pool_size=4, table=pk.TokenTable(slots))
+    return call, (np.sort(want), want >= 0)
+
+
 def writer(sg):
     rope, rng = few_bit_rope(0, 9, 2), np.random.default_rng(0)
     keys, weight = vectors(0, 9, spread=2), rng.normal(size=128).astype(BF16)
@@ -102,6 +116,11 @@ class Replayed:
         parts = self.sent.setdefault(self.step, [torch.zeros_like(x)] * (out.numel() // x.numel()))
         parts[self.rank], self.step = x.clone(), self.step + 1
         out.copy_(torch.cat(parts).view_as(out))
+
+    def all_gatherv(self, x, sizes, output):
+        parts = self.sent.setdefault(self.step, list(torch.zeros_like(output).split(sizes)))
+        parts[self.rank], self.step = x.clone(), self.step + 1
+        output.copy_(torch.cat(parts))
 
 
 def minimax_ranks(sg):
@@ -162,4 +181,4 @@ def kda_triton(sg):
     return call, x.verify(REFERENCE)
 
 
-SCENARIOS = [paged_scores, top_k, writer, minimax_selector, minimax_ranks, kda_cute, kda_triton]
+SCENARIOS = [paged_scores, top_k, pooled, writer, minimax_selector, minimax_ranks, kda_cute, kda_triton]

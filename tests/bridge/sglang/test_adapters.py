@@ -18,9 +18,10 @@ from tests.support import arrays, assert_same
 
 pytestmark = pytest.mark.usefixtures("kernels")
 OURS = SimpleNamespace(**vars(adapters), plan_topk_v2=lambda lengths: None)
-_ATTENTION = "sglang.kernels.ops.attention"
+_ATTENTION, _POOLED = "sglang.kernels.ops.attention", "sglang.srt.layers.attention.dsa.kpool_fp8_index"
 PATHS = {hook.adapter.__name__: path for x in families.make().values() for path, hook in x.hooks.items()} | {
     "plan_topk_v2": f"{_ATTENTION}.dsv4.topk.plan_topk_v2",
+    "topk_from_pooled_history_logits": f"{_POOLED}.topk_from_pooled_history_logits",
     "fused_kda_decode_mtp_dspark": f"{_ATTENTION}.kda_decode_mtp.fused_kda_decode_mtp_dspark",
     "fused_kda_conv_gating_verify": f"{_ATTENTION}.linear.fused_kda_conv_recurrent_verify.fused_kda_conv_gating_verify",
 }

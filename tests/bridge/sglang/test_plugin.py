@@ -21,7 +21,9 @@ pytestmark = [
 WRITER = "sglang.kernels.ops.attention.dsv4.fp4_indexer_rope.index_k_norm_rope_pack_store"
 
 
-@pytest.mark.parametrize("check", ["kimi_snapshots", "kimi_ring", "minimax", "deepseek_v41", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "check", ["kimi_snapshots", "kimi_ring", "minimax", "deepseek_v41", "deepseek_v4", "deepseek_v32"]
+)
 def test_under_the_real_scheduler(check):
     printed = run_python("-m", "tests.bridge.sglang.models", check, TRITON_INTERPRET="1")
     assert "pallas-kernels is ready" in printed and "could not warm up" not in printed and "not apply" not in printed
