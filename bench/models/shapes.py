@@ -148,7 +148,7 @@ _V4 = Model(
     shape="2 indexed layers of 64 heads, and 2 without an indexer",
     config=_V4_FAMILY
     | dict(model_type="deepseek_v4", num_hidden_layers=4, compress_ratios=[0, 4, 128, 4], index_n_heads=64),
-    variants={"decode": Variant(65536, ("fp8.compressed",))},
+    variants={"decode": Variant(32768, ("fp8.compressed",))},
     prompts=(300, 4500, 12000),
     needs=("flash_mla", "deep_gemm"),
 )
@@ -165,7 +165,7 @@ def _sparse_latent_model(index_heads: int, **config: Any) -> Model:
         )
         | dict(n_routed_experts=8, num_experts_per_tok=2, n_shared_experts=1, moe_intermediate_size=256)
         | config,
-        variants={"decode": Variant(32768, ("fp8.decode", "fp8.prefill"))},
+        variants={"decode": Variant(16384, ("fp8.decode", "fp8.prefill"))},
         prompts=(300, 4500, 12000),
         needs=("flash_mla", "deep_gemm"),
         without_fa3=dict(dsa_prefill_backend="flashmla_sparse", dsa_decode_backend="flashmla_sparse"),
