@@ -75,12 +75,13 @@ def _transform(x: jax.Array, rope: AnyRope | None, hadamard: bool, fused: bool) 
 
 def _quantise(x: jax.Array, round_scale: bool) -> tuple[jax.Array, jax.Array]:
     largest = jnp.maximum(jnp.where(jnp.isnan(x), 0, jnp.abs(x)).max(-1), np.float32(1e-4))
-    scales = largest / lax.optimization_barrier(np.float32(448))  # XLA would multiply by a constant's reciprocal.
+    scales = largest / lax.optimization_barrier(jnp.full_like(largest, 448))  # XLA would multiply by 1 / 448.
     if round_scale:  # On bits, since a GPU's division is approximate: 448 is 1.75 * 2^8.
         bits = lax.bitcast_convert_type(largest, jnp.int32)
         bits = jnp.where(jnp.isinf(largest), bits, (bits + 0x1FFFFF & 0x7F800000) - (8 << 23))
         scales = lax.bitcast_convert_type(bits, jnp.float32)
-    return jnp.clip(x * lax.optimization_barrier(1 / scales)[..., None], -448, 448).astype(_E4M3), scales
+    factors = lax.optimization_barrier(1 / lax.optimization_barrier(scales))  # XLA would merge the divisions.
+    return jnp.clip(x * factors[..., None], -448, 448).astype(_E4M3), scales
 
 
 def store_fp8_keys(

@@ -58,7 +58,24 @@ def index_scores(
     return _scores_at(fp4.queries(q, q_scales), weights, cache, tables.slots_of(table, seen), layer)[0]
 
 
-fp4_scores = index_scores
+def fp4_scores(
+    q: jax.Array,
+    weights: jax.Array,
+    cache: jax.Array,
+    table: Table[jax.Array],
+    lengths: jax.Array | None = None,
+    *,
+    candidates: jax.Array | None = None,
+    fill: bool = True,
+    positions: jax.Array | None = None,
+    layer: int | jax.Array | None = None,
+    rows_per_request: int = 1,
+    row_starts: jax.Array | None = None,
+    q_scales: jax.Array | None = None,
+) -> jax.Array:
+    return index_scores(
+        q, weights, cache, table, lengths, candidates=candidates, positions=positions, layer=layer, q_scales=q_scales
+    )
 
 
 def _publish(order: jax.Array, lengths: jax.Array, count: int) -> jax.Array:

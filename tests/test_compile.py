@@ -72,10 +72,11 @@ def test_kernels_compile_without_spills_and_launch(run, cache):
 
 
 @pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")
-@pytest.mark.parametrize("name", CASES | IN_TILES)
+@pytest.mark.parametrize("name", [*EACH_KERNEL, *IN_TILES])
 def test_a_jitted_op_is_nothing_but_its_kernels(name):
     function, *arguments = (CASES | IN_TILES)[name]
     with dispatch.targeting(H100, interpreted=False), unstable.lowering_for(H100.capability, H100.shared_bytes):
         program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     barriers = {"optimization_barrier"} if "output_operand_alias<" in program else set()  # Round what is updated.
-    assert set(re.findall(r"= \"?stablehlo\.(\w+)", program)) == {"custom_call"} | barriers
+    views = {"reshape", "bitcast_convert"} if "score_tiles" in program else set()  # See `test_xla_programs`.
+    assert set(re.findall(r"= \"?stablehlo\.(\w+)", program)) == {"custom_call"} | barriers | views

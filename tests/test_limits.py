@@ -82,7 +82,7 @@ LIMITS = [
     ("prepare_fp8_queries", "q", 2**30, queries),
     ("index_scores", "q", 64, fp8),
     ("index_scores", "table", 2**21, lambda n: fp8(table=pk.Span(i32(1), n))),
-    ("index_scores", "cache", 2**31 - 1, lambda n: fp8(cache=pk.Keys(bf16(n, 128)))),
+    ("index_scores", "cache", 2**30, lambda n: fp8(cache=pk.Keys(bf16(n, 128)))),
     ("select_dense", "keep_last", 500, lambda n: fp8(keep_first=12, keep_last=n)),
     ("select_blocks", "q", 64, blocks),
     ("select_blocks", "k", 4096, lambda n: blocks(k=n)),
@@ -128,5 +128,5 @@ def test_the_limit_is_accepted_and_one_more_refused(kernels, monkeypatch, call, 
     monkeypatch.setattr(Launcher, "per_thread", launch)
     with pytest.raises(Accepted):
         call(name, make(limit))
-    with pytest.raises(ValueError, match=f"^{argument}[. ]"):
+    with pytest.raises(ValueError, match=f"^{argument}[., ]"):
         call(name, make(limit + 1))

@@ -11,7 +11,8 @@ from jax.experimental import topologies
 import pallas_kernels as pk
 from pallas_kernels import dispatch, drop_in
 from pallas_kernels.gpu.devices import H100
-from tests.support import problem
+from tests.fp8 import support as fp8_support
+from tests.support import map_arrays, problem
 from tests.test_transformations import AUTO, COLLECTIVE, EXPLICIT
 
 DESCRIPTION = f"""
@@ -70,3 +71,18 @@ def test_a_pool_is_updated_where_it_lies_and_never_fused_with_a_slice(gpus):
     assert compiled(by_layer).memory_analysis().temp_size_in_bytes < 4 * 68 * 64
     (computation,) = filter(kernel_calls, compiled(by_slice).as_text().split("\n\n"))
     assert not re.search(r"= u8\S+ dynamic-(update-)?slice\(", computation)
+
+
+@pytest.mark.parametrize("layers", [(), (3,)])
+def test_fp8_pages_are_written_and_read_where_they_lie(gpus, layers):
+    def step(pages, keys, slots, q, weights, table, lengths):
+        layer = slots[0] if layers else None
+        cache = pk.store_fp8_keys(pk.Fp8Cache(pages), keys, slots, layer=layer)
+        return cache, pk.select_dense(q, weights, cache, table, lengths, layer=layer)
+
+    x, pages = fp8_support.problem([300, 65], 320), np.empty((*layers, 9999, 132 * 64), np.uint8)
+    given = pages, np.zeros((2, 128), np.float32), x.lengths, x.q, x.weights, x.table, x.lengths
+    on_gpu = jax.sharding.SingleDeviceSharding(gpus[0])
+    given = map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=on_gpu), given)
+    compiled = jax.jit(step, donate_argnums=0).lower(*given).compile()
+    assert "score_tiles" in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes < 2**20

@@ -21,7 +21,8 @@ def _measure(rank: int, world: int, keys: str, batch: int) -> list[float]:
     torch.manual_seed(0)  # Every rank holds the same keys.
     input_sets = [blocks.layer(keys, blocks.MODEL_HEADS, batch, _CONTEXT).arguments() for _ in range(8)]
     options: dict[str, Any] = dict(group=distributed.group.WORLD, replicas=replicas)
-    results, times = [], []
+    results = []
+    times: list[float] = []
     for split in (False, True, None):
 
         def call(x: Any, split: bool | None = split) -> torch.Tensor:

@@ -168,6 +168,20 @@ class _Producer:
             fold = schedule.fold(thread, cta, ctas, crew)
         turns = fold(functools.partial(self._send_stretch, pages), _Turns(lanes.ZERO, lanes.ZERO))
         self._send_queries(_Note(0, 0, 0, 0), turns.queries)
+        if self.warpgroup.is_interpreted:
+            self._drain(turns)
+
+    def _drain(self, turns: _Turns) -> None:
+        """Pallas's interpreter insists that every barrier is awaited to its end. The last note is never answered."""
+        shared, config = self.warpgroup.shared, self.config
+
+        def await_all(read: Any, first: Value, stop: Value, places: int) -> None:
+            @lanes.for_each(first, stop)
+            def _(turn: Value) -> None:
+                _claim(read, turn, places)
+
+        await_all(shared.keys_read, turns.keys, turns.keys + config.stages, config.stages)
+        await_all(shared.queries_read, turns.queries + 1, turns.queries + config.query_stages, config.query_stages)
 
     def prefetch(self) -> None:
         """Asks L2 for the CTA's first tiles while the previous kernel runs, as the gathering scorers do."""
@@ -301,6 +315,9 @@ def _consume(warpgroup: Warpgroup, config: TileConfig, outputs: tile_output.Outp
                 products = pl.run_scoped(multiply, plgpu.ACC((TILE, config.columns), jnp.float32))
                 finish(products, tile_output.Tile(stage, tile, (first + tile) * TILE, present >> tile & 1))
 
+            # A GPU needs no fence before TMA reuses the stage: every scale that counts is in a score already stored.
+            if warpgroup.is_interpreted:
+                plgpu.commit_smem()
             plgpu.barrier_arrive(shared.keys_read.at[stage])
             return lanes.pick(stage == config.stages - 1, 0, stage + 1)
 

@@ -52,7 +52,7 @@ def test_gathered_keys_score_as_the_reference(lengths, kind, table_page, heads, 
     each=st.sampled_from([1, 2, 3, 4, 6, 16, 40]),
     page=st.sampled_from([64, 128]),
 )
-@example(lengths=[300, 0, 65], heads=32, each=2, page=128)
+@example(lengths=[380, 0, 65, 300, 7, 200, 9], heads=64, each=2, page=128)  # Both rings go round.
 @settings(max_examples=40, phases=["explicit", *["generate"] * ON_GPU])
 def test_pages_score_in_tiles_as_the_reference(lengths, heads, each, page):
     lengths = (np.array(lengths[: 400 // each])[:, None] - np.arange(each)).ravel()
