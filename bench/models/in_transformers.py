@@ -79,10 +79,11 @@ def _both(model: Any, prompts: torch.Tensor, measure: Measure) -> np.ndarray:
 
 
 @torch.no_grad()
-def _rows() -> Iterator[list[str]]:
+def _rows(names: list[str]) -> Iterator[list[str]]:
     """All wall times come first, since launches stay slower once a profiler has run."""
     cases = []
-    for name, (settings, sizes) in _MODELS.items():
+    for name in names:
+        settings, sizes = _MODELS[name]
         with torch.device("cuda"):
             config = transformers.AutoConfig.for_model(name, **_COMMON | settings)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -97,19 +98,23 @@ def _rows() -> Iterator[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.models.in_transformers", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=_MODELS, default=list(_MODELS), help="by default, all")
     parser.add_argument(
         "--out", type=pathlib.Path, default=pathlib.Path(__file__).parents[1] / "results", help="folder"
     )
-    folder = parser.parse_args().out
+    arguments = parser.parse_args()
     if obstacle := runner.obstacle():
         raise SystemExit(f"The benchmark cannot run: {obstacle}.")
     has_peer = importlib.util.find_spec("fla") is not None
     machine = runner.machine() | {"transformers": transformers.__version__}
     machine["flash-linear-attention"] = importlib.metadata.version("fla-core") if has_peer else "absent"
     head = "model, requests x tokens, phase, wall time, patched, speed-up, GPU time, patched, speed-up"
-    text = f"# Models in Transformers, in microseconds\n\n{report.line(machine)}\n\n{report.table(head, _rows())}\n"
-    folder.mkdir(parents=True, exist_ok=True)
-    (path := folder / f"transformers-{kernel_report.short_name(dict(machine=machine))}.md").write_text(text)
+    table = report.table(head, _rows(arguments.models))
+    text = f"# Models in Transformers, in microseconds\n\n{report.line(machine)}\n\n{table}\n"
+    part = "" if set(arguments.models) == set(_MODELS) else "-part"  # A part must not replace a whole run.
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    path = arguments.out / f"transformers-{kernel_report.short_name(dict(machine=machine))}{part}.md"
+    path.write_text(text)
     print(f"{text}\nWritten to {path}")
 
 
