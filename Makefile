@@ -8,7 +8,7 @@ RUN := $(if $(DRIVER),,JAX_PLATFORMS=cpu) $(UV) run --frozen $(CUDA)
 WITH_TORCH := $(if $(NEW_DRIVER),$(RUN),JAX_PLATFORMS=cpu CUDA_VISIBLE_DEVICES= $(UV) run --frozen)
 DEVELOP := $(WITH_TORCH) --extra transformers --extra bench --group offline
 
-.PHONY: demo check test sanitize compat lint bench bench-models uv
+.PHONY: demo check test compile sanitize compat lint bench bench-models uv
 
 demo: uv
 	$(RUN) --no-dev python -m pallas_kernels demo
@@ -17,8 +17,11 @@ check: uv
 	$(RUN) --no-dev python -m pallas_kernels check
 
 test: uv
-	$(DEVELOP) python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(DEVELOP) python -m pytest -n auto --maxprocesses 8 --dist worksteal -m 'not every_build' $(ARGS)
 	$(if $(NEW_DRIVER),$(DEVELOP) python -m pytest -m alone)
+
+compile: uv
+	$(DEVELOP) python -m pytest -n auto --maxprocesses 8 --dist worksteal -m every_build tests/test_compile.py
 
 sanitize: uv
 	$(DEVELOP) python -m tests.sanitize

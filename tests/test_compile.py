@@ -54,7 +54,7 @@ def compiled(cache, device, names):
 
 
 @pytest.mark.skipif(ON_GPU, reason="the stub driver stands in for a GPU")
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", [pytest.param(x, marks=() if x == "sm90" else pytest.mark.every_build) for x in RUNS])
 def test_kernels_compile_without_spills_and_launch(run, cache):
     names, device = RUNS[run], EXAMPLES[run.removesuffix("-more")]
     log = compiled(cache, device, names)
