@@ -74,6 +74,7 @@ def _transform(x: jax.Array, rope: AnyRope | None, hadamard: bool, fused: bool) 
 
 
 def _quantise(x: jax.Array, round_scale: bool) -> tuple[jax.Array, jax.Array]:
+    x = lax.optimization_barrier(x)  # XLA would merge the Hadamard transform's factor with the scale's.
     largest = jnp.maximum(jnp.where(jnp.isnan(x), 0, jnp.abs(x)).max(-1), np.float32(1e-4))
     scales = largest / lax.optimization_barrier(jnp.full_like(largest, 448))  # XLA would multiply by 1 / 448.
     if round_scale:  # On bits, since a GPU's division is approximate: 448 is 1.75 * 2^8.

@@ -71,6 +71,17 @@ def test_a_querys_scale_goes_into_its_weight(torch_ops, seed, heads):
     assert_same(got, REFERENCE.prepare_fp8_queries(q, weights, weight_scale=0.25))
 
 
+def test_a_fused_transform_and_its_scale_round_one_after_the_other(torch_ops):
+    """Sums of small integers are exact, and many of them lie half way between two E4M3 values once scaled."""
+    q, signs = np.random.default_rng(0).integers(-8, 9, (90, 7, 128)), np.arange(128)[:, None] & np.arange(128)
+    mixed = (q @ (-1.0) ** np.bitwise_count(signs)).astype("f4") * np.float32(128**-0.5)
+    scales = np.abs(mixed).max(-1) / np.float32(448)
+    options = dict(weight_scale=1.0, hadamard=True, round_scale=False, fused=True)
+    for ops in torch_ops, REFERENCE:
+        got = ops.prepare_fp8_queries(q.astype(BF16), np.ones_like(scales), **options)
+        assert_same(got, ((mixed * (1 / scales)[..., None]).astype(E4M3), scales))
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang")
 @pytest.mark.parametrize(
