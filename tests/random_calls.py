@@ -160,7 +160,7 @@ def _fp8_steps(d, *shape):
     """Vectors and options, with which no order of summation changes a rounding. Their mean is 0, their size 2^n."""
     rope = _rope(d, shape[0])
     rope = d.one(None, rope, *(pk.LeadingRope(rope.table, rope.positions, pairs) for pairs in (False, True)))
-    signs = d.rng.permuted(np.broadcast_to(np.repeat([-1, 1], 64), (*shape, 128)), axis=-1)
+    signs = d.rng.permuted(np.tile(np.repeat([-1, 1], 64), (*shape, 1)), axis=-1)
     options = {name: d.one(False, True) for name in ("hadamard", "round_scale", "fused")}
     return (signs * 2.0 ** d.rng.integers(4, 9, (*shape, 1))).astype(d.one(BF16, F16, F32)), dict(rope=rope, **options)
 

@@ -66,7 +66,8 @@ def test_the_guards_notice_one_stray_byte(stray):
 
 
 def as_bytes(tree):
-    return [x.reshape(-1).view(torch.uint8) for x in jax.tree.leaves(tree) if isinstance(x, torch.Tensor)]
+    """Never copies, since the replays write their inputs through these."""
+    return [x.view(-1).view(torch.uint8) for x in jax.tree.leaves(tree) if isinstance(x, torch.Tensor)]
 
 
 @pytest.mark.gpu
