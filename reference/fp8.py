@@ -7,7 +7,7 @@ from jax import lax
 
 from pallas_kernels.records import Fp8Cache, Keys, LayerNorm, LeadingRope, RmsNorm, Rope
 from pallas_kernels.reference import pages, tables
-from pallas_kernels.reference.rounding import to_bf16, widen
+from pallas_kernels.reference.rounding import divide, to_bf16, widen
 
 type AnyRope = LeadingRope[jax.Array] | Rope[jax.Array]
 
@@ -76,12 +76,10 @@ def _transform(x: jax.Array, rope: AnyRope | None, hadamard: bool, fused: bool) 
 def _quantise(x: jax.Array, round_scale: bool) -> tuple[jax.Array, jax.Array]:
     x = lax.optimization_barrier(x)  # XLA would merge the Hadamard transform's factor with the scale's.
     largest = jnp.maximum(jnp.where(jnp.isnan(x), 0, jnp.abs(x)).max(-1), np.float32(1e-4))
-    scales = largest / lax.optimization_barrier(jnp.full_like(largest, 448))  # XLA would multiply by 1 / 448.
-    if round_scale:  # On bits, since a GPU's division is approximate: 448 is 1.75 * 2^8.
-        bits = lax.bitcast_convert_type(largest, jnp.int32)
-        bits = jnp.where(jnp.isinf(largest), bits, (bits + 0x1FFFFF & 0x7F800000) - (8 << 23))
-        scales = lax.bitcast_convert_type(bits, jnp.float32)
-    factors = lax.optimization_barrier(1 / lax.optimization_barrier(scales))  # XLA would merge the divisions.
+    scales = divide(largest, 448)
+    if round_scale:  # Any bit of the mantissa carries into the exponent.
+        scales = lax.bitcast_convert_type(lax.bitcast_convert_type(scales, jnp.int32) + 0x7FFFFF & 0x7F800000, "f4")
+    factors = divide(1, scales)
     return jnp.clip(x * factors[..., None], -448, 448).astype(_E4M3), scales
 
 
