@@ -84,8 +84,9 @@ def choose(launcher: Launcher, heads: int, drafts: int | None) -> TileConfig:
     is_narrow = at_once * heads <= _NARROW
     fits_four = at_once < 4  # Four rows have twice as many scores to write.
     parts = groups.even_size(-(-rows // at_once), 4 if fits_four else 3)
-    consumers = 3 if parts == 3 else 4 if is_narrow or (fits_four and parts > 1) else 2
-    tiles = 4 if consumers == 3 or consumers // parts == 4 else 2
+    most = 4 if is_narrow or fits_four else 3
+    consumers = most - most % parts
+    tiles = 3 if consumers == 3 and parts == 1 else 2 if parts == 4 or consumers == 2 else 4
     room = launcher.device.shared_bytes - _OTHER_BYTES - _QUERY_STAGES * parts * at_once * heads * HEAD_DIM
     in_flight = min(room // (TILE * (HEAD_DIM + SCALE_BYTES)), _TILES_IN_FLIGHT[consumers])
     return TileConfig(
