@@ -45,8 +45,8 @@ def _for_any_k(chosen: Config, k: int) -> Choice:
 def for_decode(launcher: Launcher, rows: int, scratch: Scratch, k: int) -> Choice:
     def tuned_for(width: int, k: int = _USUAL_K) -> Config:
         chosen = config.choose(launcher.device, rows, width, k, given_segment=BLOCK)
-        chosen = dataclasses.replace(chosen, surveys=scratch.score_bytes == 2)
-        return config.for_any_length(launcher.device, rows, chosen, cached=True)
+        chosen = config.for_any_length(launcher.device, rows, chosen, cached=True)
+        return chosen if scratch.score_bytes == 2 else config.for_float_scores(launcher.device, rows, chosen)
 
     if not launcher.passes_sizes:
         return tuned_for(scratch.width, k), k

@@ -1,4 +1,4 @@
-"""How `tile_scorer` fills a Hopper. Measured on an H100; no choice changes a score's bits."""
+"""How `tile_scorer` fills a Hopper. Measured on an H100 and an H200; no choice changes a score's bits."""
 
 import dataclasses
 
@@ -26,7 +26,8 @@ _REGISTERS = {3: (56, 152), 4: (32, 112)}
 _QUERY_STAGES, _OTHER_BYTES = 2, 2048
 _TILES_IN_FLIGHT = {2: 8, 3: 12, 4: 12}
 """By the number of consumers. More only lengthen the queues of the memory, and slow decode down by up to 5%."""
-_PREFETCHED_TILES = 16
+_PREFETCHED_TILES = 4
+"""More delay the first copies by up to a microsecond where no earlier kernel overlaps, as in a server."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +87,7 @@ def choose(launcher: Launcher, heads: int, drafts: int | None) -> TileConfig:
     parts = groups.even_size(-(-rows // at_once), 4 if fits_four else 3)
     most = 4 if is_narrow or fits_four else 3
     consumers = most - most % parts
-    tiles = 3 if consumers == 3 and parts == 1 else 2 if parts == 4 or consumers == 2 else 4
+    tiles = 2 if parts == 4 or consumers == 2 else 3 if consumers // parts == 3 else 4
     room = launcher.device.shared_bytes - _OTHER_BYTES - _QUERY_STAGES * parts * at_once * heads * HEAD_DIM
     in_flight = min(room // (TILE * (HEAD_DIM + SCALE_BYTES)), _TILES_IN_FLIGHT[consumers])
     return TileConfig(

@@ -181,6 +181,17 @@ def for_any_length(device: Device, rows: int, config: Config, *, cached: bool) -
     return config
 
 
+def for_float_scores(device: Device, rows: int, config: Config) -> Config:
+    """For an indexer's float32 scores. They need more passes than BF16 ones, so a team's barriers count for more."""
+    load = _load(device, rows)
+    config = dataclasses.replace(config, surveys=bool(config.segment) and load >= _BUSY)
+    if (config.threads, config.octets, config.cluster) == (256, 1, 16):
+        return dataclasses.replace(config, threads=512, cluster=8)
+    if config.segment and 1 < load < _CROWDED:  # A multiprocessor's registers hold two of these.
+        return dataclasses.replace(config, threads=256, octets=2)
+    return config
+
+
 def with_spare(config: Config) -> Config:
     """For float32 scores, whose first histogram leaves a few ties. Spare segments must fit the registers."""
     if not config.segment:
