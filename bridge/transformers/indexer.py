@@ -19,6 +19,8 @@ from pallas_kernels.records import Keys, Span
 from pallas_kernels.scoring.op import MAX_HEADS
 from pallas_kernels.scoring.vectors import HEAD_DIM
 
+LEAST_DECODE_KEYS = 2**16
+"""Over the batch. Our calls cost the host 50 to 120 us more than the model's own, which pays once it awaits the GPU."""
 _ROPES = {"DeepseekV32Indexer": "apply_rotary_pos_emb", "GlmMoeDsaIndexer": "apply_rotary_pos_emb_interleave"}
 
 
@@ -28,10 +30,21 @@ def _check(layer: Layer, hidden_states: Tensor, heads: int, head_dim: int, keys:
     require(is_bf16, "a model in bfloat16, without autocast")
     require(heads <= MAX_HEADS and head_dim == HEAD_DIM, f"at most {MAX_HEADS} index heads of {HEAD_DIM}")
     require(_are_scorable(keys), f"from 1 to {checks.MAX_WIDTH} keys")
+    require(_repays(hidden_states, keys), f"{LEAST_DECODE_KEYS} keys in a decode step: with fewer the host bounds it")
 
 
 def _are_scorable(keys: int) -> bool:
     return 0 < keys <= checks.MAX_WIDTH
+
+
+def _repays(hidden_states: Tensor, keys: int) -> bool:
+    batch, tokens = hidden_states.shape[:2]
+    is_capturing = hidden_states.is_cuda and torch.cuda.is_current_stream_capturing()
+    return tokens > 1 or batch * keys >= LEAST_DECODE_KEYS or is_capturing
+
+
+def _kind(layer: Layer, hidden_states: Tensor, keys: int) -> Hashable:
+    return layer.kind(hidden_states), _are_scorable(keys), _repays(hidden_states, keys)
 
 
 def _scores(layer: Layer, q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
@@ -87,7 +100,7 @@ def kind(
     *_: Any,
     **__: Any,
 ) -> Hashable:
-    return layer.kind(hidden_states), _are_scorable(attention_mask.shape[-1])
+    return _kind(layer, hidden_states, attention_mask.shape[-1])
 
 
 def score_compressed(layer: Layer, q: Tensor, compressed_kv: Tensor, hidden_states: Tensor) -> Tensor:
@@ -101,4 +114,4 @@ def score_compressed(layer: Layer, q: Tensor, compressed_kv: Tensor, hidden_stat
 
 
 def compressed_kind(layer: Layer, q: Tensor, compressed_kv: Tensor, hidden_states: Tensor) -> Hashable:
-    return layer.kind(hidden_states), _are_scorable(compressed_kv.shape[1])
+    return _kind(layer, hidden_states, compressed_kv.shape[1])

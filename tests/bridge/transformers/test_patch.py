@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.transformers import patch
+from pallas_kernels.bridge.transformers import indexer, patch
 from tests.bridge.transformers.support import MODELS, Steering, make, prompts
 from tests.support import ON_GPU, ROOT, run_python
 
@@ -16,6 +16,11 @@ SERVED_BY = (
     | dict(deepseek_v4=("indexer.scores", "top_k"))
     | dict(kimi_linear=("kda.decode",), glm5_next=("kda.decode", "top_k"), minimax_m3_vl=("minimax.indexer",))
 )
+
+
+@pytest.fixture(autouse=True)
+def short_steps_too(monkeypatch):
+    monkeypatch.setattr(indexer, "LEAST_DECODE_KEYS", 0)
 
 
 def tolerance(kind):
@@ -70,6 +75,15 @@ def test_a_wrong_kernel_would_be_noticed(kind, op, monkeypatch):
     monkeypatch.setattr(api, op, lambda first, *rest, **options: right(-first, *rest, **options))
     WAYS["greedy"](model, follower := Steering(leader))
     assert follower.change > 0.3
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", "deepseek_v4"])
+def test_a_decode_step_over_few_keys_is_handed_back(kind, monkeypatch):
+    monkeypatch.setattr(indexer, "LEAST_DECODE_KEYS", 2**16)
+    patched = patch(model := make(kind))
+    WAYS["greedy"](model, Steering())
+    ((reason, steps),) = (tally := patched.calls[SERVED_BY[kind][0]])["handed_back"].items()
+    assert "keys in a decode step" in reason and steps == 2 * tally["served"] > 0
 
 
 def test_the_models_own_code_goes_on_from_our_cache():
