@@ -6,7 +6,7 @@ is taken whole or holds only one value. Nothing is buffered, so no distribution 
 guesses the maximum, from a sample. A bad guess costs it further passes, and changes no result.
 
 An indexer's float32 scores have either sign, so their cut is often far below their maximum, and they need two passes
-anyway. Where the slowest row counts, their first histogram spans every value, which spares finding the maximum too.
+anyway. In a small batch their first histogram spans every value, which spares finding the maximum too.
 
     high                               low
     |  3  |  9  | 40  | 700 | ...      |        k = 100: 52 lie above the fourth bin, so 48 more are needed from it
