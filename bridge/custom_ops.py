@@ -92,8 +92,10 @@ def _with_whole_cache(cache: Any, cache_kind: str, cache_scales: Any, **others: 
     return others | dict(cache=kinds[cache_kind])
 
 
-def _with_default(name: str, x: str | int | None) -> str:
-    return f"Tensor? {name}=None" if x is None else f'str {name}="{x}"' if isinstance(x, str) else f"SymInt {name}={x}"
+def _with_default(name: str, x: str | int | None, annotation: Any) -> str:
+    if x is None:
+        return f"{_TYPES[_alternatives(annotation)[0]]}? {name}=None"
+    return f'str {name}="{x}"' if isinstance(x, str) else f"SymInt {name}={x}"
 
 
 def _leaves(results: Any) -> list[Any]:
@@ -141,7 +143,9 @@ class CustomOp:
         typed = [
             f"{kind.replace('Tensor', f'Tensor(a{i}!)') if written else kind} {part}"
             for i, (part, kind, written) in enumerate(parts)
-        ] + [_with_default(name, x) for name, x in self.later.items()]
+        ]
+        annotations = {x.name: x.annotation for x in inspect.signature(self.function).parameters.values()}
+        typed += [_with_default(name, x, annotations.get(name, torch.Tensor)) for name, x in self.later.items()]
         return f"({', '.join(typed)}) -> ({', '.join(['Tensor'] * self.results * (not into))})"
 
     def flatten(self, given: dict[str, Any]) -> list[Any]:

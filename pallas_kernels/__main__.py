@@ -35,7 +35,7 @@ def _check(framework: str | None) -> None:
         raise SystemExit("Nothing was checked: torch is missing, or finds no GPU.")
     from_torch = framework != "jax" and frameworks.torch_has_a_gpu()
     chosen = frameworks.with_torch("cuda") if from_torch else frameworks.with_jax()
-    if not run.run(chosen, cases.make(run.CONTEXT, run.KDA_HEADS)):
+    if not run.run(chosen, run.with_kernels(cases.make(run.CONTEXT, run.KDA_HEADS))):
         raise SystemExit("The check FAILED. Please report it, with everything above.")
 
 

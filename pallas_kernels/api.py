@@ -5,6 +5,7 @@ from pallas_kernels.blocks.api import block_scores, local_best_blocks, merge_bes
 from pallas_kernels.dispatch import default_implementation
 from pallas_kernels.fp4.api import dequantize_fp4, fp4_scores, prepare_fp4_queries, quantize_fp4, store_fp4_keys
 from pallas_kernels.fp8.api import prepare_fp8_queries, store_fp8_keys
+from pallas_kernels.gdn.api import gdn_decode, gdn_prefill, gdn_verify
 from pallas_kernels.indexer.api import (
     best_candidates,
     expand_pooled,
@@ -15,7 +16,7 @@ from pallas_kernels.indexer.api import (
     select_dense,
     select_from_candidates,
 )
-from pallas_kernels.kda.api import kda_commit, kda_decode, kda_verify
+from pallas_kernels.kda.api import kda_commit, kda_decode, kda_prefill, kda_verify
 from pallas_kernels.records import (
     Fp8Cache,
     KdaRing,
@@ -57,9 +58,13 @@ __all__ = [
     "dequantize_fp4",
     "expand_pooled",
     "fp4_scores",
+    "gdn_decode",
+    "gdn_prefill",
+    "gdn_verify",
     "index_scores",
     "kda_commit",
     "kda_decode",
+    "kda_prefill",
     "kda_verify",
     "keep_tails",
     "local_best_blocks",

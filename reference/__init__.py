@@ -6,6 +6,7 @@ They take the public functions' arguments, less `implementation`, and do not che
 from pallas_kernels.reference.blocks import block_scores, local_best_blocks, merge_best_blocks, select_blocks
 from pallas_kernels.reference.fp4 import dequantize_fp4
 from pallas_kernels.reference.fp8 import prepare_fp8_queries, store_fp8_keys
+from pallas_kernels.reference.gdn import gdn_decode, gdn_prefill, gdn_verify
 from pallas_kernels.reference.indexer import (
     best_candidates,
     expand_pooled,
@@ -16,7 +17,7 @@ from pallas_kernels.reference.indexer import (
     select_dense,
     select_from_candidates,
 )
-from pallas_kernels.reference.kda import kda_commit, kda_decode, kda_verify
+from pallas_kernels.reference.kda import kda_commit, kda_decode, kda_prefill, kda_verify
 from pallas_kernels.reference.topk import top_k
 from pallas_kernels.reference.writer import prepare_fp4_queries, quantize_fp4, store_fp4_keys
 
@@ -26,9 +27,13 @@ __all__ = [
     "dequantize_fp4",
     "expand_pooled",
     "fp4_scores",
+    "gdn_decode",
+    "gdn_prefill",
+    "gdn_verify",
     "index_scores",
     "kda_commit",
     "kda_decode",
+    "kda_prefill",
     "kda_verify",
     "keep_tails",
     "local_best_blocks",

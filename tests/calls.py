@@ -4,6 +4,7 @@ import numpy as np
 
 import pallas_kernels as pk
 from tests.blocks import support as blocks_support
+from tests.delta.support import Layer
 from tests.fp8 import support as fp8_support
 from tests.indexer.support import as_slot_list, ragged
 from tests.kda import support as kda_support
@@ -19,6 +20,7 @@ def every_op():
     kda, ring = (kda_support.problem([2, -1, 0], 3, ring=ring, norm=True) for ring in (False, True))
     block_scores = REFERENCE.block_scores(*blocks, rank=1, world=2)
     fp8, leading = fp8_support.problem([300, 65], 320, table_page="span"), pk.LeadingRope(rope.table, rope.positions)
+    gdn, one = Layer("gdn", channels_first=True), Layer("kda", heads=(1, 1))
     return {
         "top_k": dict(scores=scores, k=40, lengths=ints(9000, 7), return_values=True, table=x.table),
         "quantize_fp4": dict(x=x.q, ties="zero"),
@@ -42,6 +44,11 @@ def every_op():
         "kda_verify": kda.arguments(),
         "kda_commit": dict(state=ring.state, scratch=ring.scratch, slots=ring.slots, accepted=ints(3, 1, 2)),
         "kda_decode": kda.decode_arguments(),
+        "kda_prefill": one.arguments([2], 9) | dict(row_starts=ints(0, 8)),
+        "gdn_verify": gdn.arguments([2, 0], 2, 3)
+        | dict(scratch=gdn.scratch(3, True), parents=ints([-1, 0, 0], [0, 0, 1])),
+        "gdn_decode": gdn.arguments([2, -1, 0], 3),
+        "gdn_prefill": gdn.arguments([2], 9) | dict(row_starts=ints(0, 8)),
     }
 
 

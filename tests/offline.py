@@ -116,6 +116,49 @@ def kda(name, dtype, requests, tokens, ring=False, norm=False, lower_bound=-5.0,
     return lambda *x: pk.kda_verify(*x, scratch_rows=x[5], **options(x)), *inputs, scratch
 
 
+def delta_layer(family, lead, dtype="float32", heads=(4, 8), slots=None, **options):
+    """The arrays that every phase takes. A gated delta net has SGLang's windows."""
+    keys, values = (12, 12) if family == "kda" else heads
+    channels, per_head = (2 * keys + values) * 128, (128,) * (family == "kda")
+    window = (3, channels) if per_head else (channels, 3)
+    sizes = (channels, 4), (values,), (values * 128 if per_head else values,)
+    weights = pk.KdaWeights(*(shaped("float32" if per_head else "bfloat16", *size) for size in sizes))
+    state = pk.KdaState(shaped(dtype, 99, values, 128, 128), shaped("bfloat16", 99, *window))
+    tokens = (shaped("bfloat16", *lead, *rest) for rest in ([channels], [values, *per_head], [values]))
+    return *tokens, weights, state, shaped("int32", slots or lead[0])
+
+
+def gate_of(family):
+    return dict(lower_bound=None) if family == "kda" else {}
+
+
+def gdn_decode(requests, **options):
+    return pk.gdn_decode, *delta_layer("gdn", [requests], **options)
+
+
+def drafts(family, requests, nodes, ring=False, is_tree=True, commits=False, **options):
+    *arrays, state, slots = delta_layer(family, [requests, nodes])
+    heads, windows = state.recurrent.shape[1], shaped("bfloat16", 99, nodes, *state.conv.shape[1:])
+    scratch = pk.KdaSnapshots(shaped("float32", 99, nodes, heads, 128, 128), windows)
+    if ring:
+        k, v = (shaped("bfloat16", 99, n, nodes, 128) for n in (heads if family == "kda" else 4, heads))
+        decay = shaped("float32", *v.shape[: 4 if family == "kda" else 3])
+        scratch = pk.KdaRing(k, v, decay, shaped("float32", *v.shape[:3]), windows)
+    parents, verify = shaped("int64", requests, nodes) if is_tree else None, getattr(pk, f"{family}_verify")
+    if commits:
+        return lambda parents, *x: pk.kda_commit(*x, parents=parents), parents, state, scratch, slots, slots
+    call = lambda parents, *x: verify(*x, parents=parents, **gate_of(family), **options)  # noqa: E731
+    return call, parents, *arrays, state, slots, scratch
+
+
+def prefill(family, requests, dtype="float32", tracks=False):
+    def call(*x):
+        more = dict(has_state=x[5], track_slots=x[5], track_lengths=x[5]) if tracks else {}
+        return getattr(pk, f"{family}_prefill")(*x, **more, **gate_of(family))
+
+    return call, *delta_layer(family, [8192], dtype, slots=requests), shaped("int32", requests + 1)
+
+
 def blocks(dtype, rows, heads, sources=(), **options):
     table = pk.PageTable(shaped("int32", 99, 8192), 128, shaped("int32", rows))
     q, keys = shaped("bfloat16", *sources, rows, heads, 128), shaped(dtype, 9999, 1, 128)
@@ -145,6 +188,13 @@ CASES = {
     "fp8_queries": (lambda *x: pk.prepare_fp8_queries(*x, weight_scale=1 / 64, hadamard=True), *layer(64)[:2]),
     "pooled": (lambda *x: pk.expand_pooled(*x, pool_size=4), shaped("int32", 32, 512), shaped("int32", 32)),
     "tails": (lambda *x: pk.keep_tails(*x, rows=256), shaped("int32", 4096, 2048), *[shaped("int32", 3)] * 2),
+    "gdn_decode": gdn_decode(32),
+    "gdn_decode_wide_groups": gdn_decode(2, heads=(1, 16)),
+    "gdn_verify": drafts("gdn", 96, 4, ring=True, is_tree=False),
+    "gdn_tree": drafts("gdn", 32, 32),
+    "kda_tree": drafts("kda", 32, 32, ring=True),
+    "kda_tree_chunked": drafts("kda", 32, 24, ring=True, chunked=True),
+    "tree_commit": drafts("gdn", 32, 64, ring=True, commits=True),
     "store_few": store(32),
     "store_searched": store(8192, skip_slot=0),
     "store_many": store(8192, distinct=True, ties="zero"),
@@ -190,8 +240,11 @@ EACH_KERNEL = [
     *("source", "verify", "consumer", "best_candidates", "top_k_widest", "tails", "store_few", "quantize", "queries"),
     *("blocks_of_drafts", "blocks_local_best", "blocks_merge", "kda_decode", "kda_ring", "kda_replay"),
     *("kda_chunked", "blocks_prefill", "top_k_sorted", "top_k_routing", "fp8_verify", "fp8_queries", "pooled"),
+    *("gdn_decode_wide_groups", "gdn_tree"),
 ]
 IN_TILES = {
+    "gdn_prefill": prefill("gdn", 8, "bfloat16", tracks=True),
+    "kda_prefill": prefill("kda", 1),
     "page_scores": (
         tutorial.page_scores,
         shaped("bfloat16", 32, 64, 128),

@@ -11,8 +11,8 @@ import numpy as np
 
 import pallas_kernels as pk
 from pallas_kernels.op import OPS
+from tests.delta import random_calls as delta
 from tests.fp8.support import cache_of, random_keys
-from tests.kda import support as kda_support
 from tests.support import BF16, E4M3, E5M2, INT_MAX, candidate_lists, few_bit_rope, random_scores, vectors
 
 F32, F16 = np.float32, np.float16
@@ -331,57 +331,9 @@ def merge_best_blocks(d):
     return dict(candidates=np.stack([scores.view(np.int32), ids], -1))
 
 
-def _kda(d, tokens, layers):
-    """In a large batch most requests are padding. Also returns a function that deals out a pool's rows."""
-    heads, pool = d.size(1, 3), 6
-    requests = d.grid(1600 / (heads * tokens), 1, 2048)[1]
-
-    def deal(count=requests):
-        return d.rng.permutation([*range(pool), *d.spoil(np.zeros(max(count - pool, 2), int), pool, 1)])[:count]
-
-    options = dict(dtype=d.one(F32, BF16), ring=d.one(False, True), norm=d.one(False, True), bias=d.one(False, True))
-    x = kda_support.problem(
-        deal(), tokens, heads=heads, bound=d.one(-5.0, None), pool=pool, layers=layers, seed=d.seed(), **options
-    )
-    conv_type = d.one(BF16, BF16, F32)
-    for name in "state", "scratch":
-        conv = np.ascontiguousarray(d.one(np.asarray, np.matrix_transpose)(vars(x)[name].conv), conv_type)
-        x = x.replace(**{name: dataclasses.replace(vars(x)[name], conv=conv)})
-    padding = ~np.isin(x.slots, range(pool))
-    x.qkv[padding] = x.gate[padding] = x.beta[padding] = np.nan
-    return x.replace(slots=d.index(x.slots), beta=x.beta.astype(d.one(BF16, F32))), deal
-
-
-def _kda_rows(d, x, deal):
-    separate = isinstance(x.scratch, pk.KdaRing) and d.one(False, True)
-    return dict(scratch_rows=d.index(deal()), ring_rows=d.index(deal()) if separate else None)
-
-
-def kda_verify(d):
-    layers, layer = d.layer()
-    x, deal = _kda(d, d.size(1, 16), layers)
-    options = dict(chunked=d.one(False, True), round_conv=d.one(False, True))
-    return x.arguments() | _kda_rows(d, x, deal) | layer | options
-
-
-def kda_decode(d):
-    layers, layer = d.layer()
-    return _kda(d, 1, layers)[0].decode_arguments() | layer
-
-
-def kda_commit(d):
-    tokens = d.size(1, 15)
-    x, deal = _kda(d, tokens, d.one((), (2,)))
-    count = len(x.slots)
-    slots, track_slots = map(d.index, deal(2 * count).reshape(2, -1))
-    accepted, steps = (d.index(d.spoil(d.rng.integers(low, tokens + 2, count), tokens + 2)) for low in (1, 0))
-    tracking = d.one({}, dict(track_slots=track_slots, track_steps=steps))
-    return dict(state=x.state, scratch=x.scratch, slots=slots, accepted=accepted, **_kda_rows(d, x, deal), **tracking)
-
-
 NAMES = [name for name in pk.reference.__all__ if OPS[name].launch]
 
 
 def random_call(name, shape_seed, seed, scale=1):
     """The arguments, in NumPy."""
-    return globals()[name](Draw(name, shape_seed, seed, scale))
+    return (globals() | delta.BY_NAME)[name](Draw(name, shape_seed, seed, scale))

@@ -26,6 +26,7 @@ from pallas_kernels.gpu.devices import H100
 from pallas_kernels.op import Op, no_results
 from tests import offline
 from tests.blocks import support as blocks_support
+from tests.delta.support import Layer
 from tests.fp8 import support as fp8_support
 from tests.guarded import Guards
 from tests.kda import support as kda_support
@@ -86,6 +87,10 @@ def calls():
     yield "select_blocks", prefill | {"k": 2, "row_starts": ints(0, 67, 70)}
     x = kda_support.problem([1], 20, heads=1, ring=True, pool=2)
     yield "kda_commit", dict(state=x.state, scratch=x.scratch, slots=x.slots, accepted=ints(19))
+    for family, row_starts in ("gdn", ints(0, 300, 301)), ("kda", ints(0, 290, 7, 200, *[-9] * 40)):
+        slots = [3, 1, 0, *[-1] * 40][: len(row_starts) - 1]  # The second's requests overlap, which must not fault.
+        yield f"{family}_prefill", Layer(family).arguments(slots, 301) | dict(row_starts=row_starts)
+    yield "gdn_decode", Layer("gdn", heads=(1, 9)).arguments([1, 0], 2)
     for chunked in (False, True):
         x = kda_support.problem([2, 0] + [-1] * 31, 9, heads=3, ring=True, norm=True, pool=33)
         yield "kda_verify", x.arguments() | {"chunked": chunked}

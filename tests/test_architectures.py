@@ -6,6 +6,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels import reference
+from pallas_kernels.op import OPS
 from tests.calls import CALLS
 from tests.support import BF16, E4M3, REFERENCE, Ops, assert_same, ints, stable_top_k
 
@@ -18,13 +19,20 @@ def test_the_calls_cover_every_op():
 
 
 @OTHERS
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "dequantize_fp4"])
+@pytest.mark.parametrize("name", [name for name in CALLS if OPS[name].launch and not OPS[name].architectures])
 def test_an_op_matches_its_reference(kernels, name):
     got, want = (getattr(ops, name)(**CALLS[name]) for ops in (Ops("torch"), REFERENCE))
-    if not name.startswith("kda"):
+    if not name.startswith(("kda", "gdn")):
         return assert_same(got, want)
     for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         assert np.linalg.norm(a.astype("f8") - b.astype("f8")) <= 1e-3 * np.linalg.norm(b.astype("f8"))
+
+
+@OTHERS
+def test_prefill_is_left_to_xla(kernels):
+    assert_same(Ops("torch", None).gdn_prefill(**CALLS["gdn_prefill"]), REFERENCE.gdn_prefill(**CALLS["gdn_prefill"]))
+    with pytest.raises(ValueError, match="gdn_prefill needs sm90"):
+        Ops("torch").gdn_prefill(**CALLS["gdn_prefill"])
 
 
 @OTHERS

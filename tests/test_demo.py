@@ -30,6 +30,10 @@ def test_the_jax_example():
     assert f"48 steps with {'pallas' if ON_GPU else 'xla'}" in run_python(ROOT / "examples" / "jax_decode_loop.py")
 
 
+def test_the_example_of_a_whole_layer():
+    assert "of one prefill's" in run_python(ROOT / "examples" / "jax_delta_layer.py")
+
+
 def test_the_torch_example():
     output = run_python(ROOT / "examples" / "torch_speculative_loop.py")
     assert f"6 rounds, {'in a CUDA graph' if ON_GPU else 'eagerly'}" in output

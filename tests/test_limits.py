@@ -95,7 +95,7 @@ LIMITS = [
     ("local_best_blocks", "k", 128, lambda n: dict(scores=f32(1, 1, 9), k=n, world=8)),
     ("local_best_blocks", "scores", 2048, lambda n: dict(scores=f32(1, 1, n), world=8)),
     ("merge_best_blocks", "candidates", 128, lambda n: dict(candidates=i32(8, 1, 1, n, 2))),
-    ("kda_verify", "qkv", 16, kda),
+    ("kda_verify", "qkv", 64, kda),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Random calls of every op against its reference: 2,730 on a GPU, and a few small ones in the interpreter."""
+"""Random calls of every op against its reference: 3,250 on a GPU, and a few small ones in the interpreter."""
 
 import jax
 import numpy as np
@@ -7,6 +7,7 @@ import torch
 
 from pallas_kernels import bridge
 from pallas_kernels.op import OPS
+from tests.delta.support import assert_as_chunks_allow
 from tests.guarded import Guards
 from tests.kda.support import assert_close
 from tests.random_calls import NAMES, random_call
@@ -28,7 +29,9 @@ def assert_agree(name, arguments, got, want):
         np.testing.assert_allclose(got, want, rtol=2e-6, atol=2e-6)
     elif name == "kda_commit":
         assert_close(got, want, arguments["state"])
-    elif name.startswith("kda"):
+    elif name.endswith("prefill"):
+        assert_as_chunks_allow(got, want, arguments["state"])
+    elif name.startswith(("kda", "gdn")):
         assert_close(got[0], want[0])
         assert_close(got[1], want[1], arguments[OPS[name].updates])
     else:
@@ -42,7 +45,9 @@ def with_surplus(x):
 
 @pytest.mark.parametrize("shape", range(SHAPES))
 @pytest.mark.parametrize("name", NAMES)
-def test_an_op_equals_its_reference_and_writes_nothing_else(name, shape):
+def test_an_op_equals_its_reference_and_writes_nothing_else(name, shape, pytestconfig):
+    if OPS[name].architectures and pytestconfig.getoption("--arch") not in (None, *OPS[name].architectures):
+        pytest.skip("it has no kernels there")
     for seed in range(DRAWS):
         arguments, guards = random_call(name, shape, seed, SCALE), Guards()
         want = reference(name, arguments)

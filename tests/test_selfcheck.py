@@ -21,6 +21,12 @@ def test_every_op_with_a_kernel_passes(kernels, capsys):
     assert printed.err.endswith(f"#] {len(NAMES)}/{len(NAMES)}\n")
 
 
+@pytest.mark.parametrize("kernels", ["sm80"], indirect=True)
+def test_an_op_without_kernels_for_the_gpu_is_named_and_left_out(kernels, capsys):
+    assert set(SMALL) - set(run.with_kernels(SMALL)) == {"kda_prefill", "gdn_prefill"}
+    assert "Not checked: gdn_prefill needs sm90" in capsys.readouterr().out
+
+
 def test_a_wrong_result_and_an_error_are_reported_and_the_rest_still_run(kernels, capsys, monkeypatch):
     decode = bridge.kda_decode
     monkeypatch.setattr(bridge, "kda_decode", lambda lower_bound, **rest: decode(lower_bound=-4.0, **rest))

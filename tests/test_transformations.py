@@ -31,12 +31,14 @@ EVERY = CALLS | {
     "keep_tails": CALLS["keep_tails"] | dict(candidates=CALLS["keep_tails"]["candidates"][:, :4]),
     "select_dense": LAYER | dict(k=20),
 }
-if ON_GPU:  # The scorer in tiles is slow to interpret.
+ONLY_XLA = ["dequantize_fp4", "kda_prefill", "gdn_prefill"]
+if ON_GPU:  # Kernels in tiles are slow to interpret.
+    del ONLY_XLA[1:]
     EVERY["index_scores"] = vars(fp8_support.problem([300, 65], 320))
 BY_ROW = dict.fromkeys(
     ["scores", "lengths", "x", "payload", "scales", "q", "weights", "candidates", "requests", "positions"], 0
 ) | dict(starts=0, picks=0)
-ROW_AXES = {name: BY_ROW for name in EVERY if not name.startswith(("kda", "store", "keep"))}
+ROW_AXES = {name: BY_ROW for name in EVERY if not name.startswith(("kda", "gdn", "store", "keep"))}
 ROW_AXES |= {"local_best_blocks": {"scores": 1}, "merge_best_blocks": {"candidates": 2}}
 
 
@@ -179,7 +181,7 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 @pytest.mark.parametrize(
     ("name", "implementation"),
-    [(name, x) for name in EVERY for x in ("xla", "pallas") if (name, x) != ("dequantize_fp4", "pallas")],
+    [(name, x) for name in EVERY for x in ("xla", "pallas") if x == "xla" or name not in ONLY_XLA],
 )
 def test_an_op_under_a_transformation(kernels, name, implementation, transformation):
     TRANSFORMATIONS[transformation](Case(name, implementation))

@@ -82,7 +82,7 @@ def _kda() -> Family:
             "kda.verify", kda_backend.forward_target_verify, kda_backend.verify_kind
         ),
         f"{_KERNELS}.mamba.mamba_state_scatter_triton.scatter_mamba_states_after_mtp_verify": Hook(
-            "kda.commit_snapshots", kda.scatter_mamba_states_after_mtp_verify, kda_backend.commit_kind
+            "kda.commit_snapshots", kda_backend.commit_snapshots, kda_backend.commit_kind
         ),
         f"{_KERNELS}.attention.linear.kda_replayssm_spec_decode.commit_kda_replayssm_after_verify": Hook(
             "kda.commit_ring", kda.commit_kda_replayssm_after_verify, kda_backend.commit_kind

@@ -1,5 +1,6 @@
 """The methods of SGLang's `KDAAttnBackend` that decode and verify a layer. `self` is that back end."""
 
+import functools
 import importlib
 from collections.abc import Hashable
 from typing import Any
@@ -101,6 +102,13 @@ def verify_kind(self: Any, layer: Any, forward_batch: Any, mixed_qkv: Tensor, a:
     tokens = forward_batch.spec_info.draft_token_num
     shape = self.forward_metadata.retrieve_parent_token is None, forward_batch.ragged_verify_layout is None
     return id(layer), shape, tokens, len(mixed_qkv) % tokens
+
+
+@functools.wraps(kda.scatter_mamba_states_after_mtp_verify)
+def commit_snapshots(mamba_caches: Any, *args: Any, **kwargs: Any) -> None:
+    """SGLang commits other layers' states here too, for which `warm_up` compiles nothing."""
+    require(mamba_caches.conv[0].shape[-1] == 3 * mamba_caches.temporal.shape[-3] * _DIM, "KDA's pools")
+    kda.scatter_mamba_states_after_mtp_verify(mamba_caches, *args, **kwargs)
 
 
 def commit_kind(pools: Any = None, *args: Any, **kwargs: Any) -> Hashable:

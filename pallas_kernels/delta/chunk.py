@@ -8,24 +8,28 @@ the query back through the tokens, where the sequential form takes 128 rows forw
 No step lengthens `w`, and nothing is divided by a decay. The last product is in BF16, with `w`, and any other state,
 each as the sum of two BF16 numbers. No state is formed, so this suits only a ring.
 
-A warp takes a token or two back, and then multiplies 16 rows of the state with every token's `w`.
+In a tree, s runs through the ancestors of t. A warp takes a few tokens back, and then multiplies 16 rows of the
+state with every token's `w`.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta.config import DIM, MAX_TOKENS
-from pallas_kernels.delta.recurrence import BETA, DECAY, TOKEN_WORDS, K, Q, V
+from pallas_kernels.delta.config import DIM
+from pallas_kernels.delta.recurrence import BETA, DECAY, HEAD_DECAY, K, Q, Staged, V
 from pallas_kernels.gpu import floats, lanes, tensor_core
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
 
+_WARPS = 8
 _PITCH = DIM + 16
 """Words for a token's `w`: its two halves, and a gap that spares two tokens a bank conflict."""
 
@@ -35,6 +39,7 @@ def shared_words(tokens: int) -> dict[str, int]:
 
 
 class _Walk(NamedTuple):
+    token: Value
     w: Floats
     out: Floats
 
@@ -45,20 +50,21 @@ def _halves(x: Floats) -> tuple[list[Value], list[Value]]:
     return high, (x - Floats.unpack(high)).pack()
 
 
-def _take_back(cta: Cta, token: Value) -> None:
+def _take_back(cta: Cta, staged: Staged, parent: Callable[[Value], Value], token: Value) -> None:
     """One warp stores a token's `w`, and the part of its output that the other tokens give."""
     lane = cta.thread & 31
 
     def vector(s: Value, part: int) -> Floats:
-        return Floats(cta.shared.tokens.load(s * TOKEN_WORDS + part + 4 * lane, 4))
+        return Floats(staged[s].load(part + 4 * lane, 4))
 
-    def step(i: Value, walk: _Walk) -> _Walk:
-        s = token - i
-        k, v, decay = (vector(s, part) for part in (K, V, DECAY))
-        m = floats.sum_lanes(floats.dots([k], [walk.w]), 32) * Floats(cta.shared.tokens.load(s * TOKEN_WORDS + BETA))
-        return _Walk(floats.fma(k, m * -1.0, walk.w) * decay, floats.fma(v, m, walk.out))
+    def step(walk: _Walk) -> _Walk:
+        s, k, v = walk.token, vector(walk.token, K), vector(walk.token, V)
+        decay = vector(s, DECAY) if staged.per_channel else Floats(staged[s].load(HEAD_DECAY))
+        m = floats.sum_lanes(floats.dots([k], [walk.w]), 32) * Floats(staged[s].load(BETA))
+        return _Walk(parent(s), floats.fma(k, m * -1.0, walk.w) * decay, floats.fma(v, m, walk.out))
 
-    w, out = lanes.repeat(0, token + 1, 1, step, _Walk(vector(token, Q), Floats([lanes.i32(0)] * 4)))
+    first = _Walk(token, vector(token, Q), Floats([lanes.ZERO] * 4))
+    _, w, out = lax.while_loop(lambda walk: walk.token >= 0, step, first)
     cta.shared.outputs.store(token * DIM + 4 * lane, *out.words)
     for half, pairs in enumerate(_halves(w)):
         cta.shared.queries.store(token * _PITCH + half * (DIM // 2) + 2 * lane, *pairs)
@@ -70,7 +76,9 @@ def _add(outputs: Shared, sums: tuple[Value, Value]) -> None:
     outputs.store(8, bottom)
 
 
-def write_outputs(cta: Cta, tokens: int, state: Global, live: Value) -> None:
+def write_outputs(
+    cta: Cta, staged: Staged, most: int, tokens: Value, parent: Callable[[Value], Value], state: Global, live: Value
+) -> None:
     """Eight warps fill the CTA's outputs, for a whole head. A lane has eight of every 32 columns."""
     warp, quad, quarter = lanes.warp_index(cta.thread), cta.thread >> 2 & 7, cta.thread & 3
     row = 16 * warp + quad
@@ -79,8 +87,9 @@ def write_outputs(cta: Cta, tokens: int, state: Global, live: Value) -> None:
         for half in (0, 8)
     ]
     lanes.sync_cta()  # The tokens are staged.
-    for token in (warp, MAX_TOKENS - 1 - warp)[: -(-tokens // 8)]:  # An early token goes with a late one.
-        pl.when(token < tokens)(functools.partial(_take_back, cta, token))
+    for first in range(0, most, _WARPS):  # An early token goes with a late one.
+        token = first + (_WARPS - 1 - warp if first & _WARPS else warp)
+        pl.when(token < tokens)(functools.partial(_take_back, cta, staged, parent, token))
     lanes.sync_cta()  # Every `w` is there.
 
     # One long product sums the terms that matter, with the smallest first:
@@ -93,8 +102,8 @@ def write_outputs(cta: Cta, tokens: int, state: Global, live: Value) -> None:
         )
     else:
         top, bottom = (words * 2 for words in rows)
-    for first in range(0, tokens, 8):
-        w = cta.shared.queries + lanes.least(first + quad, tokens - 1) * _PITCH + 4 * quarter
+    for first in range(0, most, 8):
+        w = cta.shared.queries + lanes.least(first + quad, most - 1) * _PITCH + 4 * quarter
         high, low = ([x for i in range(0, 64, 16) for x in w.load(half + i, 4, afresh=True)] for half in (0, 64))
         products = tensor_core.dot(top, bottom, [*high, *low, *high][-len(top) :], np.dtype(jnp.bfloat16))
         for i, sums in enumerate(zip(*products, strict=True)):

@@ -1,9 +1,10 @@
 """The kernel that commits accepted tokens: it copies a snapshot, or replays a ring through the state.
 
-A CTA has one head of one request and layer, or a part of its rows. The first part also copies the head's window.
+A CTA has one head of one request and layer, or a part of its rows. The first part also copies the head's window. Of a
+tree, a ring replays only the path to the last accepted node.
 
 Shared memory, only for a ring:
-    tokens    2 KiB a token, for up to 16 at a time    as `recurrence` stages them
+    tokens    up to 2 KiB a token, for 16 at a time   as `recurrence` stages them
 
 Both forms are bound by memory.
 """
@@ -14,22 +15,21 @@ from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta import pools, recurrence, windows
-from pallas_kernels.delta.config import DIM, MAX_TOKENS, Config
+from pallas_kernels.delta import convolution, drafts, pools, recurrence
+from pallas_kernels.delta.config import DIM, MOST_AT_ONCE, Config
+from pallas_kernels.delta.drafts import Path, Tree
+from pallas_kernels.delta.heads import VECTORS, Heads
 from pallas_kernels.delta.pools import Entry, Requests
 from pallas_kernels.delta.recurrence import Rows, Share
-from pallas_kernels.delta.windows import TAPS
+from pallas_kernels.delta.windows import CHANNELS, TAPS, Order, Window
 from pallas_kernels.gpu import floats, lanes
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Cta
-from pallas_kernels.gpu.memory import Global, Pointer, Shared
+from pallas_kernels.gpu.memory import Global, Pointer
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree
 from pallas_kernels.indices import Indices
 from pallas_kernels.records import KdaRing, KdaScratch, KdaState
-
-_VECTORS = 3
-"""q, k and v."""
 
 
 @pytree
@@ -40,14 +40,22 @@ class Tracking:
 
 @dataclasses.dataclass(frozen=True)
 class _Target:
-    """A slot that is to get the state after a step."""
+    """A slot that is to get the state after a token."""
 
     slot: Entry
+    token: Value
     step: Value
+    """How many accepted tokens precede it."""
+
+
+def _is_per_channel(ring: KdaRing[Global]) -> bool:
+    return len(ring.log_decay.shape) > len(ring.beta.shape)
 
 
 def shared_words(scratch: KdaScratch[Global], steps: int) -> dict[str, int]:
-    return {"tokens": min(steps, MAX_TOKENS) * recurrence.TOKEN_WORDS} if isinstance(scratch, KdaRing) else {}
+    if not isinstance(scratch, KdaRing):
+        return {}
+    return {"tokens": min(steps, MOST_AT_ONCE) * recurrence.token_words(_is_per_channel(scratch))}
 
 
 def delta_commit(
@@ -58,18 +66,22 @@ def delta_commit(
     requests: Requests,
     accepted: Indices,
     tracking: Tracking | None,
+    parents: Global | None,
     layers: int,
-    heads: int,
+    heads: Heads,
     steps: int,
-    channels_first: windows.ChannelsFirst,
+    state_order: Order,
+    scratch_order: Order,
     config: Config,
 ) -> None:
     """`steps` is how many tokens the scratch can hold."""
-    state, scratch = windows.by_tap(state, channels_first.state), windows.by_tap(scratch, channels_first.scratch)
     unit, part = lanes.divide(cta.index, config.parts), cta.index & (config.parts - 1)
-    request, request_and_layer = lanes.divide(unit, layers * heads), lanes.divide(unit, heads)
-    layer, head = request_and_layer - request * layers, unit - request_and_layer * heads
+    request, request_and_layer = lanes.divide(unit, layers * heads.values), lanes.divide(unit, heads.values)
+    layer, head = request_and_layer - request * layers, unit - request_and_layer * heads.values
     pool, spare = pools.in_layer(state, layer), pools.in_layer(scratch, layer)
+    vector, lane = cta.thread >> 5, cta.thread & 31  # For the window.
+    channel = heads.first_channel(vector, head) + CHANNELS * lane
+    copies_window = (part == 0) & (vector < len(VECTORS)) & heads.owns(vector, head)
 
     @pl.when(request < requests.count)
     def _() -> None:
@@ -81,44 +93,37 @@ def delta_commit(
         live &= lanes.below(count - 1, steps)
         if isinstance(spare, KdaRing):
             live &= lanes.below(ring_row, spare.k.shape[0])
-        targets = [_Target(Entry(slot, True), count - 1)]
+        tree = None if parents is None else Tree.read(parents[request], lane, steps)
+        path = Path.to(tree, lanes.pick(live, count - 1, 0), lane) if tree else None
+        targets = [_Target(Entry(slot, True), count - 1, path.step_of(count - 1) if path else count - 1)]
         if tracked:  # It goes first, so the request's own slot wins if both are the same.
-            track_slot, track_step = tracked
-            targets.insert(0, _Target(Entry.of(pool.conv, track_slot, lanes.below(track_step, count)), track_step))
+            track_slot, token = tracked
+            is_accepted = drafts.has(path.nodes, token) if path else lanes.below(token, count)
+            step = path.step_of(token) if path else token
+            targets.insert(0, _Target(Entry.of(pool.conv, track_slot, is_accepted), token, step))
+
+        def recorded_window(target: _Target) -> Window:
+            return scratch_order.window(spare.conv[row][target.token])
 
         def copy(target: _Target) -> None:
             if not isinstance(spare, KdaRing):
-                matrices = spare.recurrent[row][target.step][head], pool.recurrent[target.slot.index][head]
+                matrices = spare.recurrent[row][target.token][head], pool.recurrent[target.slot.index][head]
                 _copy_state(cta.thread, config, part, *matrices)
-            source, window = spare.conv[row][target.step], pool.conv[target.slot.index]
-            _copy_window(cta.thread, heads, head, source, window, part == 0)
+            source, dtype = recorded_window(target), pool.conv.dtype
+            inputs = source.unpack(source.fetch(channel, copies_window), dtype)
+            state_order.window(pool.conv[target.slot.index]).store(channel, inputs, dtype, copies_window)
 
         @pl.when(live)
         def _() -> None:
             if isinstance(spare, KdaRing):
                 for target in targets:  # The replay hides the windows' way to L2.
-                    _prefetch_window(cta.thread, heads, head, part, spare.conv, row, target)
+                    start = recorded_window(target).taps.at(lanes.least(lane & 3, TAPS - 1), channel)
+                    start.prefetch(where=copies_window & target.slot.exists)
                 share = Share.of(config, pool.recurrent.dtype, part, cta.thread)
-                _Replay(cta, share, steps, spare, ring_row, head, pool.recurrent, targets).run()
+                ring = _HeadRing.of(spare, ring_row, heads, head)
+                _Replay(cta, share, steps, ring, path, pool.recurrent, head, targets).run()
             for target in targets:
                 pl.when(target.slot.exists)(functools.partial(copy, target))
-
-
-def _prefetch_window(
-    thread: Value, heads: int, head: Value, part: Value, conv: Global, row: Value, target: _Target
-) -> None:
-    """A thread for each tap, vector and half of the head's channels."""
-    where = (thread < TAPS * _VECTORS * 2) & (part == 0) & target.slot.exists
-    tap = lanes.divide(thread, _VECTORS * 2)
-    channel = (((thread >> 1) - _VECTORS * tap) * heads + head) * DIM + (thread & 1) * (DIM // 2)
-    conv.at(row, target.step, tap, channel).prefetch(where=where)
-
-
-def _copy_window(thread: Value, heads: int, head: Value, source: Global, target: Global, where: Value) -> None:
-    """A warp for each vector, with four channels a lane."""
-    channel, where = ((thread >> 5) * heads + head) * DIM + 4 * (thread & 31), where & (thread < 32 * _VECTORS)
-    for tap, words in enumerate([windows.load(source, tap, channel, source.dtype, where) for tap in range(TAPS)]):
-        windows.store(target, tap, channel, words, source.dtype, where)
 
 
 def _copy_state(thread: Value, config: Config, part: Value, source: Global, target: Global) -> None:
@@ -137,37 +142,55 @@ class _Recorded(NamedTuple):
     beta: list[Value]
 
 
-class _Replay:
-    """Takes the tokens in runs of as many as shared memory holds. Within a run the warps stage them in turn."""
+class _HeadRing(NamedTuple):
+    """A request's ring for one head, by token."""
 
-    def __init__(
-        self,
-        cta: Cta,
-        share: Share,
-        steps: int,
-        ring: KdaRing[Global],
-        row: Value,
-        head: Value,
-        states: Global,
-        targets: list[_Target],
-    ) -> None:
-        self.cta, self.share, self.steps, self.states, self.targets = cta, share, steps, states, targets
-        self.ring, self.row, self.head = ring, row, head
-        self.lane, self.own = cta.thread & 31, targets[-1]
+    k: Global
+    v: Global
+    log_decay: Global
+    beta: Global
+    per_channel: bool
+
+    @classmethod
+    def of(cls, ring: KdaRing[Global], row: Value, heads: Heads, head: Value) -> "_HeadRing":
+        v, log_decay, beta = (x[row][head] for x in (ring.v, ring.log_decay, ring.beta))
+        return cls(ring.k[row][heads.key_of(head)], v, log_decay, beta, _is_per_channel(ring))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replay:
+    """Takes the steps in runs of as many as shared memory holds. Within a run the warps stage them in turn."""
+
+    cta: Cta
+    share: Share
+    steps: int
+    ring: _HeadRing
+    path: Path | None
+    states: Global
+    head: Value
+    targets: list[_Target]
+
+    @property
+    def own(self) -> _Target:
+        return self.targets[-1]
+
+    @property
+    def staged(self) -> recurrence.Staged:
+        return recurrence.Staged(self.cta.shared.tokens, self.ring.per_channel)
 
     def run(self) -> None:
         share = self.share
         rows: Rows = []
-        for first in range(0, self.steps, MAX_TOKENS):
-            end = min(first + MAX_TOKENS, self.steps)
+        for first in range(0, self.steps, MOST_AT_ONCE):
+            end = min(first + MOST_AT_ONCE, self.steps)
             mine = [start + (self.cta.thread >> 5) for start in range(first, end, share.config.threads // 32)]
             records = list(map(self._fetch, mine))
             if first:
                 lanes.sync_cta()  # The previous run has been read.
             else:
                 fetched = share.fetch(self._state_of(self.own), True)
-            for token, recorded in zip(mine, records, strict=True):
-                pl.when(token <= self.own.step)(functools.partial(self._stage, token, recorded))
+            for step, recorded in zip(mine, records, strict=True):
+                pl.when(step <= self.own.step)(functools.partial(self._stage, step, recorded))
             lanes.sync_cta()  # The tokens are staged.
 
             rows = rows or share.widen(fetched)
@@ -178,27 +201,31 @@ class _Replay:
                 place = self._state_of(target)
                 share.store(place, rows, target.slot.exists & lanes.below(target.step - first, end - first))
 
-    def _staged(self, token: Value) -> Shared:
-        within_run = token & MAX_TOKENS - 1 if self.steps > MAX_TOKENS else token
-        return self.cta.shared.tokens + within_run * recurrence.TOKEN_WORDS
+    def _within_run(self, step: Value) -> Value:
+        return step & MOST_AT_ONCE - 1 if self.steps > MOST_AT_ONCE else step
 
     def _state_of(self, target: _Target) -> Pointer:
         return self.share.within(self.states[target.slot.index][self.head])
 
-    def _fetch(self, token: Value) -> _Recorded:
-        ring, last = self.ring, self.own.step
-        k, v, log_decay = (
-            pool.at(self.row, self.head, token, 4 * self.lane).load(4 * pool.dtype.itemsize, where=token <= last)
-            for pool in (ring.k, ring.v, ring.log_decay)
-        )
-        return _Recorded(k, v, log_decay, ring.beta.at(self.row, self.head, token).load(4, where=token <= last))
+    def _fetch(self, step: Value) -> _Recorded:
+        token, lane = self.path.node_at(step) if self.path else step, self.cta.thread & 31
 
-    def _stage(self, token: Value, recorded: _Recorded) -> None:
-        staged, k = self._staged(token), floats.widen(recorded.k, self.ring.k.dtype)
-        staged.store(recurrence.K + 4 * self.lane, *(k * recurrence.reciprocal_norms([k])).words)
-        staged.store(recurrence.V + 4 * self.lane, *floats.widen(recorded.v, self.ring.v.dtype).words)
-        staged.store(recurrence.DECAY + 4 * self.lane, *floats.exp(Floats(recorded.log_decay)).words)
-        staged.store(recurrence.BETA, *recorded.beta, where=self.lane == 0)
+        def load(pool: Global) -> list[Value]:
+            count = CHANNELS if len(pool.shape) == 2 else 1
+            return pool.at(token, CHANNELS * lane).load(count * pool.dtype.itemsize, where=step <= self.own.step)
 
-    def _advance(self, token: Value, rows: Rows) -> Rows:
-        return self.share.advance(rows, self._staged(token))
+        return _Recorded(*map(load, (self.ring.k, self.ring.v, self.ring.log_decay, self.ring.beta)))
+
+    def _stage(self, step: Value, recorded: _Recorded) -> None:
+        staged, lane = self.staged[self._within_run(step)], self.cta.thread & 31
+        k, decay = floats.widen(recorded.k, self.ring.k.dtype), floats.exp(Floats(recorded.log_decay)).words
+        staged.store(recurrence.K + CHANNELS * lane, *(k * convolution.reciprocal_norms([k])).words)
+        staged.store(recurrence.V + CHANNELS * lane, *floats.widen(recorded.v, self.ring.v.dtype).words)
+        if self.ring.per_channel:
+            staged.store(recurrence.DECAY + CHANNELS * lane, *decay)
+        else:
+            staged.store(recurrence.HEAD_DECAY, *decay, where=lane == 0)
+        staged.store(recurrence.BETA, *recorded.beta, where=lane == 0)
+
+    def _advance(self, step: Value, rows: Rows) -> Rows:
+        return self.share.advance(rows, self.staged, self._within_run(step))

@@ -12,7 +12,9 @@ from pallas_kernels.gpu.devices import Device
 type Kind = Literal["snapshots", "ring", "chunked", "decode"]
 
 DIM = 128
-MAX_TOKENS = 16
+MAX_TOKENS = 64
+MOST_AT_ONCE = 16
+"""Tokens that a CTA has registers to prepare. Longer chains take the kernel for trees."""
 ROW_LANES = 8
 """Lanes that share a row of the state. This fixes the order of every sum along K."""
 
@@ -21,6 +23,7 @@ _TOKENS_PER_WARPGROUP = 8
 _LIGHT, _FULL, _MOST_PREFETCHED, _HEAVY = 1 / 4, 1, 4, 8
 """Loads."""
 _FEW_SNAPSHOTS = 4
+_PORTABLE_CLUSTER = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Config:
     late: bool = False
     """Leave the state in L2 until the tokens are staged, which needs fewer registers."""
     chunked: bool = False
+    cluster: int = 1
+    """1, a head's parts, or those of a group of heads."""
 
     @property
     def parts(self) -> int:
@@ -55,13 +60,28 @@ def _for_load(load: float, tokens: int, kind: Kind) -> Config:
     return Config(threads=256, rows=2) if load <= _HEAVY else Config(threads=256, rows=4, late=True)
 
 
-def for_step(device: Device, heads: int, tokens: int, kind: Kind, overlaps: bool, parts_meet: bool) -> Config:
+def _for_tree(load: float, kind: Kind) -> Config:
+    """A thread also keeps the root's state."""
+    if kind == "chunked":
+        return Config(threads=256, rows=4, chunked=True)
+    return Config(threads=256, rows=1 if load <= _FULL / 2 else 2)
+
+
+def for_step(device: Device, heads: int, tokens: int, kind: Kind, *, is_tree: bool, overlaps: bool) -> Config:
     """For `heads` in all, over the requests."""
     load = heads / device.multiprocessors
-    chosen = _for_load(load, tokens, kind)
-    if parts_meet and chosen.parts > device.widest_cluster:  # Then one CTA must have the whole head.
-        chosen = Config(threads=256, rows=4, late=kind != "decode")
+    chosen = _for_tree(load, kind) if is_tree else _for_load(load, tokens, kind)
     return dataclasses.replace(chosen, prefetch=overlaps and load <= _MOST_PREFETCHED)
+
+
+def clustered(device: Device, chosen: Config, heads: int, kind: Kind, *, is_tree: bool) -> Config | None:
+    """`chosen` or the nearest to it whose CTAs of so many heads fit one cluster, if there is one."""
+    whole = Config(threads=512, rows=2) if is_tree else Config(threads=256, rows=4, late=kind != "decode")
+    widest = device.widest_cluster if heads == 1 else min(device.widest_cluster, _PORTABLE_CLUSTER)
+    for option in (chosen, Config(threads=256, rows=1), Config(threads=256, rows=2), whole):
+        if option.parts * heads <= widest:
+            return dataclasses.replace(option, prefetch=chosen.prefetch, cluster=option.parts * heads)
+    return None
 
 
 def for_commit(device: Device, heads: int, kind: Kind) -> Config:

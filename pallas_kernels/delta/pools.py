@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from pallas_kernels import scalars
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
@@ -31,8 +32,15 @@ class Entry:
     exists: Value
 
     @classmethod
-    def of(cls, pool: Global, index: Value, where: Value) -> "Entry":
-        return cls(index, where & lanes.below(index, pool.shape[0]))
+    def of(cls, pool: Global, index: Value, where: Value, skipped: Value | None = None) -> "Entry":
+        exists = where & lanes.below(index, pool.shape[0])
+        return cls(index, exists if skipped is None else exists & (index != skipped))
+
+
+def read_layer(layer: scalars.Scalar | None, *records: Pools | None) -> Entry:
+    if layer is None:
+        return Entry(0, True)
+    return Entry.of(next(x.conv for x in records if x and has_layers(x)), scalars.read(layer), True)
 
 
 class Places(NamedTuple):

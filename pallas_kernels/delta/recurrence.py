@@ -6,11 +6,10 @@ shared memory beforehand, so the loop over tokens has no barrier.
     element of K    0 .. 3   4 .. 7   ..   28 .. 31 | 32 .. 35   ..
     lane              0        1              7     |    0
 
-    a staged token, in words    | q: 128 | k: 128 | v: 128 | decay: 128 | beta, and padding: 4 |
+    a staged token, in words    | q: 128 | k: 128 | v: 128 | beta, a head's decay, padding: 4 | each channel's decay |
 """
 
 import dataclasses
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,20 +19,29 @@ from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Global, Pointer, Shared
 from pallas_kernels.gpu.ptx import Value
 
-Q, K, V, DECAY, BETA = (i * DIM for i in range(5))
+Q, K, V, BETA = (i * DIM for i in range(4))
+HEAD_DECAY, DECAY = BETA + 1, BETA + 4
 """Where a staged token keeps each of its parts."""
-TOKEN_WORDS = BETA + 4
 
 _RUNS = range(0, DIM, 4 * ROW_LANES)
-_L2_EPS = 1e-6
 _LINE_BYTES = 128
 
 type Rows = list[Floats]
 
 
-def reciprocal_norms(vectors: Sequence[Floats]) -> Floats:
-    """For vectors that a warp holds with four elements a lane."""
-    return floats.reciprocal_root(floats.sum_lanes(floats.dots(vectors, vectors), 32) + _L2_EPS)
+def token_words(per_channel: bool) -> int:
+    return DECAY + DIM * per_channel
+
+
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """A CTA's staged tokens."""
+
+    memory: Shared
+    per_channel: bool
+
+    def __getitem__(self, token: Value) -> Shared:
+        return self.memory + token * token_words(self.per_channel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,10 +95,11 @@ class Share:
     def _partial_products(self, rows: Rows, vector: Floats) -> Floats:
         return floats.dots(rows, [vector] * len(rows), chains=2)
 
-    def advance(self, rows: Rows, token: Shared) -> Rows:
+    def advance(self, rows: Rows, staged: Staged, index: Value) -> Rows:
         """`S = S * decay`, and then `S += beta * (v - S k) k^T`."""
-        decay, k = self._along_k(token + DECAY), self._along_k(token + K)
-        v = Floats(token.load(V + self.first_row, len(rows)))
+        token = staged[index]
+        decay = self._along_k(token + DECAY) if staged.per_channel else Floats(token.load(HEAD_DECAY))
+        k, v = self._along_k(token + K), Floats(token.load(V + self.first_row, len(rows)))
         rows = [row * decay for row in rows]
         update = (v - floats.sum_lanes(self._partial_products(rows, k), ROW_LANES)) * Floats(token.load(BETA))
         return [floats.fma(k, update[i], row) for i, row in enumerate(rows)]

@@ -1,139 +1,120 @@
-"""The kernel of verify and decode, from raw projections to output.
+"""The kernel of decode, and of verify for short chains, from raw projections to output.
 
-A CTA has one head of one request, or a part of its rows. It loads and stages all tokens (`loads`, `tokens`), runs them
-through the state in its registers (`recurrence`, or `chunk`), and writes the outputs (`output`).
+A CTA loads and stages all its request's tokens at once (`loads`, `tokens`), runs them through the state in its
+registers (`recurrence`, or `chunk`), and writes the outputs (`output`).
 
 Shared memory:
     norm       256 bytes a token and 16 a thread    the output norm's gate and weight, if there is one
     outputs    512 bytes a token                    before the norm
     queries    576 bytes a token                    only in the chunked form
-    tokens     2 KiB a token                        q, k, v, the decay and beta
+    tokens     1.5 or 2 KiB a token                 q, k, v, the decay and beta
 
 With snapshots it is bound by its stores. With a ring it is bound by instruction issue, or if chunked by memory.
 """
 
-import dataclasses
+import functools
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels import scalars
-from pallas_kernels.delta import chunk, output, pools, recurrence, windows
+from pallas_kernels.delta import chunk, output, recurrence, windows
 from pallas_kernels.delta.config import DIM, Config
-from pallas_kernels.delta.loads import Inputs, Worker
-from pallas_kernels.delta.pools import Entry, Requests
-from pallas_kernels.delta.recurrence import Rows, Share
-from pallas_kernels.delta.tokens import Tokens
+from pallas_kernels.delta.drafts import Drafts
+from pallas_kernels.delta.place import Operands, Place, Pooled
+from pallas_kernels.delta.recurrence import Rows
+from pallas_kernels.delta.tokens import Run
+from pallas_kernels.delta.windows import TAPS, Raw
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Cta
-from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState
 
 
-def shared_words(config: Config, tokens: int, norm: output.Norm | None) -> dict[str, int]:
-    words = {"tokens": tokens * recurrence.TOKEN_WORDS} | output.shared_words(config, tokens, norm)
+def shared_words(config: Config, operands: Operands) -> dict[str, int]:
+    tokens, per_channel = operands.inputs.tokens, operands.inputs.gate.per_channel
+    words = {"tokens": tokens * recurrence.token_words(per_channel)} | output.shared_words(
+        config, tokens, operands.norm
+    )
     return words | (chunk.shared_words(tokens) if config.chunked else {})
 
 
-def parts_meet(norm: output.Norm | None, scratch: KdaScratch[Global] | None) -> bool:
-    """A head's CTAs must form a cluster for the norm, and before decode replaces the inputs that they all read."""
-    return norm is not None or scratch is None
+class _Chain:
+    """A warpgroup's equal part of a request's tokens. It starts their loads."""
+
+    def __init__(self, place: Place, drafts: Drafts) -> None:
+        self.place, self.drafts, threads = place, drafts, place.config.threads
+        self.count = -(-place.operands.inputs.tokens // (threads // 128))
+        self.first = (place.worker.warp >> 2) * self.count if threads > 128 else 0
+        self.raw = place.worker.fetch_tokens(drafts, [self.first + i for i in range(-TAPS, self.count)])
+
+    def run(self, history: list[Raw]) -> Run:
+        raw = [windows.or_history(self.first + i - TAPS, x, history) for i, x in enumerate(self.raw[:TAPS])]
+        raw += self.raw[TAPS:]
+        inputs = [raw[i : i + TAPS + 1] for i in range(self.count)]
+        return Run(self.place.worker, self.place.recorder(self.drafts), self.first, inputs)
 
 
-def delta_step(
-    cta: Cta,
-    *,
-    inputs: Inputs,
-    norm: output.Norm | None,
-    state: KdaState[Global],
-    scratch: KdaScratch[Global] | None,
-    requests: Requests,
-    layer: scalars.Scalar | None,
-    out: Global,
-    channels_first: windows.ChannelsFirst,
-    is_one_request: bool,
-    config: Config,
-) -> None:
-    """Without `scratch` this is decode: the arrays have no token axis, and the state is updated in place."""
-    state = windows.by_tap(state, channels_first.state)
-    if scratch:
-        scratch = windows.by_tap(scratch, channels_first.scratch)
-    else:
-        qkv, logits, beta, out = (x.with_axis(1) for x in (inputs.qkv, inputs.logits, inputs.beta, out))
-        inputs = dataclasses.replace(inputs, qkv=qkv, logits=logits, beta=beta)
-        norm = norm and dataclasses.replace(norm, logits=norm.logits.with_axis(1))
+def delta_step(cta: Cta, *, operands: Operands, writes_window: bool, config: Config) -> None:
+    """In decode, all CTAs that read a window must be in one cluster if this kernel is to replace it."""
+    place, inputs, norm = Place(cta, operands, config), operands.inputs, operands.norm
+    worker, share = place.worker, place.share
 
-    # Find this CTA's request, head and part.
-    clustered = parts_meet(norm, scratch) and config.parts > 1
-    unit = cta.index if clustered else lanes.divide(cta.index, config.parts)
-    part = cta.member if clustered else cta.index & (config.parts - 1)
-    request = 0 if is_one_request else lanes.divide(unit, inputs.heads)  # Knowing it saves 4% of so short a kernel.
-    head = unit - request * inputs.heads
-    share = Share.of(config, state.recurrent.dtype, part, cta.thread)
-    worker = Worker(cta, config, inputs, head)
-
-    @pl.when(request < requests.count)
+    @pl.when(place.request < operands.requests.count)
     def _() -> None:
         if config.prefetch:
-            _prefetch(worker, share, state, _read_layer(layer, state, scratch), requests, request)
+            place.prefetch()
         lanes.await_previous_kernel()
 
         # Start every load: first those that need no slot, then those of the request's state.
-        current, places = _read_layer(layer, state, scratch), requests.read(request)
-        loads = worker.fetch(request)
+        rows_of_pools, drafts = place.read(), inputs.drafts(place.request)
+        chain, parameters = _Chain(place, drafts), worker.fetch_parameters()
+        scalars = worker.fetch_scalars(drafts, chain.first, chain.count)
         if norm:
-            output.fetch_norm(cta, config, inputs.tokens, norm, request, head)
-        pool, spare = pools.in_layer(state, current.index), scratch and pools.in_layer(scratch, current.index)
-        slot = Entry.of(pool.conv, places.slot, current.exists)
-        mine = share.within(matrix := pool.recurrent[slot.index][head])
-        tokens = Tokens(worker, loads, worker.fetch_history(pool.conv[slot.index], slot.exists), part)
+            output.fetch_norm(cta, config, inputs.tokens, norm, drafts, place.head)
+        pooled = place.find(*rows_of_pools)
+        history = pooled.history.fetch(worker.channel, pooled.live & worker.convolves & (chain.first < TAPS))
+        mine = share.within(pooled.matrix)
         if config.late:
-            share.prefetch(matrix, slot.exists)
-        fetched = None if config.late else share.fetch(mine, slot.exists)
+            share.prefetch(pooled.matrix, pooled.live)
+        fetched = None if config.late else share.fetch(mine, pooled.live)
 
         # Stage the tokens, and record what a commit will need of them.
-        row = Entry.of(spare.conv, places.scratch_row, slot.exists) if spare else slot
-        ring = spare if isinstance(spare, KdaRing) else None
-        if spare:
-            tokens.write_windows(lambda token: spare.conv[row.index][token], row.exists)
-        tokens.stage(ring, Entry.of(ring.k, places.ring_row, slot.exists) if ring else row)
+        run, window = (
+            chain.run(pooled.history.unpack(history, inputs.qkv.dtype)),
+            functools.partial(place.window, pooled),
+        )
+        if pooled.spare:
+            run.write_windows(window, pooled.row.exists)
+        run.stage(parameters, scalars, pooled.ring, pooled.ring_row)
 
         # Run them through the state.
         if config.chunked:
-            chunk.write_outputs(cta, inputs.tokens, matrix, slot.exists)
+            count = drafts.count
+            chunk.write_outputs(cta, place.staged, inputs.tokens, count, lambda s: s - 1, pooled.matrix, pooled.live)
         else:
-            fetched = fetched or share.fetch(mine, slot.exists)
+            fetched = fetched or share.fetch(mine, pooled.live)
             lanes.sync_cta()  # The tokens are staged.
-            snapshots = spare.recurrent[row.index] if isinstance(spare, KdaSnapshots) else None
-            rows = _recur(worker, share, share.widen(fetched), slot.exists, snapshots, row.exists)
-            if not spare:
-                share.store(mine, rows, slot.exists)
+            rows = _recur(place, pooled, share.widen(fetched), drafts.count)
+            if not (pooled.spare or operands.by_token):
+                share.store(mine, rows, pooled.live & (drafts.count > 0))
 
-        (lanes.sync_cluster if clustered else lanes.sync_cta)()  # The outputs are complete, and the history is read.
-        if not spare:
-            tokens.write_windows(lambda _: pool.conv[slot.index], slot.exists)
-        output.write(cta, config, inputs.tokens, norm, part, out[request], head, slot.exists)
-
-
-def _read_layer(layer: scalars.Scalar | None, state: KdaState[Global], scratch: KdaScratch[Global] | None) -> Entry:
-    layered = [x for x in (state, scratch) if x is not None and pools.has_layers(x)]
-    if layer is None:
-        return Entry(0, True)
-    index = scalars.read(layer)
-    return Entry(index, lanes.below(index, layered[0].conv.shape[0]))
+        place.sync()  # The outputs are complete, and the history is read.
+        if writes_window:
+            run.write_windows(window, pooled.live)
+        output.write(cta, config, drafts, norm, place.part, operands.out, place.head, pooled.live)
 
 
-def _prefetch(
-    worker: Worker, share: Share, state: KdaState[Global], layer: Entry, requests: Requests, request: Value
-) -> None:
-    """What is read here may be stale, so nothing comes of it but hints to L2."""
-    pool = pools.in_layer(state, layer.index)
-    slot = Entry.of(pool.conv, requests.read(request).slot, layer.exists)
-    worker.prefetch_weights()
-    worker.prefetch_history(pool.conv[slot.index], slot.exists)
-    share.prefetch(pool.recurrent[slot.index][worker.head], slot.exists)
+def delta_windows(cta: Cta, *, operands: Operands, config: Config) -> None:
+    """Replaces the windows after a decode whose CTAs could not meet. A warp reads only what it writes."""
+    place = Place(cta, operands, config)
+
+    @pl.when(place.request < operands.requests.count)
+    def _() -> None:
+        lanes.await_previous_kernel()
+        pooled, chain = place.find(*place.read()), _Chain(place, operands.inputs.drafts(place.request))
+        history = pooled.history.fetch(place.worker.channel, pooled.live & place.worker.owns)
+        run = chain.run(pooled.history.unpack(history, operands.inputs.qkv.dtype))
+        run.write_windows(functools.partial(place.window, pooled), pooled.live)
 
 
 class _Progress(NamedTuple):
@@ -142,21 +123,18 @@ class _Progress(NamedTuple):
     """Of the last token's outputs. They are summed during the next token, whose arithmetic hides the shuffles."""
 
 
-def _recur(worker: Worker, share: Share, rows: Rows, live: Value, snapshots: Global | None, wanted: Value) -> Rows:
-    """Fills the CTA's outputs, and if `wanted` the snapshots `[T, H, V, K]`. Returns the last state."""
-    shared, tokens = worker.cta.shared, worker.inputs.tokens
-    first_snapshot = snapshots and share.within(snapshots[0][worker.head])
+def _recur(place: Place, pooled: Pooled, rows: Rows, tokens: Value) -> Rows:
+    """Fills the CTA's outputs, and returns the last state."""
+    share, outputs = place.share, place.worker.cta.shared.outputs
 
     def take(token: Value, before: _Progress) -> _Progress:
-        staged = shared.tokens + token * recurrence.TOKEN_WORDS
-        rows = share.advance(before.rows, staged)
-        if snapshots and first_snapshot:
-            share.store(first_snapshot.advance(token, snapshots.strides[0]), rows, wanted)
-        terms = share.query(rows, staged)
-        share.write_outputs(before.terms, shared.outputs + (token - 1) * DIM, token > 0)
+        rows = share.advance(before.rows, place.staged, token)
+        place.keep(pooled, token, rows)
+        terms = share.query(rows, place.staged[token])
+        share.write_outputs(before.terms, outputs + (token - 1) * DIM, token > 0)
         return _Progress(rows, terms)
 
-    first = _Progress(rows, Floats([lanes.i32(0)] * len(rows)))
-    last = lanes.repeat(0, lanes.pick(live, tokens, 0), 1, take, first)
-    share.write_outputs(last.terms, shared.outputs + (tokens - 1) * DIM, True)
+    first = _Progress(rows, Floats([lanes.ZERO] * len(rows)))
+    last = lanes.repeat(0, lanes.pick(pooled.live, tokens, 0), 1, take, first)
+    share.write_outputs(last.terms, outputs + (tokens - 1) * DIM, tokens > 0)
     return last.rows

@@ -44,6 +44,10 @@ class Pointer(NamedTuple):
     low: Value
     high: Value
 
+    @staticmethod
+    def either(condition: Value, a: "Pointer", b: "Pointer") -> "Pointer":
+        return Pointer(*(lanes.pick(condition, x, y) for x, y in zip(a, b, strict=True)))
+
     def advance(self, index: Value, stride: Value = 1) -> "Pointer":
         """The address `index * stride` bytes on, computed in 64 bits. Only a static stride may exceed 31 bits."""
         if isinstance(stride, int) and stride != signed(stride):
@@ -61,6 +65,7 @@ class Pointer(NamedTuple):
         """`size` aligned bytes as words, zero-extended if fewer than four.
 
         Threads for which `where` is false read nothing and get `other` in each word, or anything if that is None.
+        Within a loop give it a value, or the assembler keeps the registers all the way round.
         """
         words, defaults = [f"word{i}" for i in range(max(size // 4, 1))], [] if other is None else [other]
         asm = f"{_JOIN} .reg .b32 word<4>;"
@@ -74,11 +79,13 @@ class Pointer(NamedTuple):
 
         return ptx(asm, pointer=self, where=where, defaults=defaults, outs=[jnp.int32] * len(words), twin=twin)
 
-    def load_in_pieces(self, size: int, alignment: int, *, where: Value = True) -> list[Value]:
+    def load_in_pieces(
+        self, size: int, alignment: int, *, where: Value = True, other: int | None = None
+    ) -> list[Value]:
         """`load`, from an address that is known only to be a multiple of `alignment`, which is at least 2."""
         piece = min(size, alignment)
-        words = [word for offset in range(0, size, piece) for word in self.load(piece, offset=offset, where=where)]
-        return pack(words, piece)
+        pieces = (self.load(piece, offset=offset, where=where, other=other) for offset in range(0, size, piece))
+        return pack([word for words in pieces for word in words], piece)
 
     def prefetch(self, *, offset: int = 0, where: Value = True) -> None:
         """Starts bringing a line into L2. That is coherent, so it may precede `await_previous_kernel`."""

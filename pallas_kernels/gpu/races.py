@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 _SEVERAL = -1
+_TEAM = 256
+"""A barrier of part of a CTA orders its warps only if that part is a half of this size."""
 
 
 class KernelFault(RuntimeError):
@@ -67,7 +69,7 @@ class SharedMemory:
     def __init__(self, ctas: int, threads: int, cluster: int, words: int) -> None:
         self.threads, self.cluster, self.words = threads, cluster, words
         self.data = junk(ctas * words)
-        sizes = [1, 32, threads] + [threads * cluster] * (cluster > 1)
+        sizes = [1, 32, *[_TEAM] * (threads == 2 * _TEAM), threads] + [threads * cluster] * (cluster > 1)
         self.scopes = [_Scope(ctas * threads, *pair, ctas * words) for pair in itertools.pairwise(sizes)]
 
     def sync(self, active: np.ndarray, threads: int) -> None:

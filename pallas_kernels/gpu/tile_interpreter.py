@@ -118,7 +118,7 @@ def _contents(layout: Layout, view: np.ndarray) -> np.ndarray:
         return np.pad(view, [(0, 0), *padding])
     if layout.dtype.kind == "i":
         view = view.clip(lanes.INT_MIN, lanes.INT_MAX)
-    padded = np.zeros(_padded(view.shape), np.int32 if layout.dtype.kind == "i" else np.float32)
+    padded = np.zeros(_padded(view.shape), np.int32 if layout.dtype.kind in "ib" else np.float32)
     padded[tuple(slice(size) for size in view.shape)] = view
     return padded.ravel() if padded.size else np.zeros(1, padded.dtype)
 

@@ -25,6 +25,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
@@ -38,7 +39,6 @@ _TMA_ALIGNMENT = 16
 _EVICT_FIRST = 0x12F0 << 48
 """What `createpolicy.fractional.L2::evict_first` gives."""
 _SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-_EIGHT_ROWS = plgpu.TilingTransform((8, 128))  # type: ignore[abstract]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +56,12 @@ class Warpgroup:
     await_previous_kernel: Callable[[], None]
     """Must precede every use of global memory; see `lanes.await_previous_kernel`."""
     is_interpreted: bool
+
+
+def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory in the layout that `wgmma` reads: tiles of eight rows of 128 bytes."""
+    tiling = plgpu.TilingTransform((8, 128 // np.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, np.dtype(dtype), transforms=(tiling, _SWIZZLE))
 
 
 class Views(NamedTuple):
@@ -78,8 +84,7 @@ class Rows:
 
     def scratch(self, is_interpreted: bool) -> object:
         """The interpreter would keep the two views apart, and needs no tiles."""
-        tiled = plgpu.SMEM(self.shape, self.dtype, transforms=(_EIGHT_ROWS, _SWIZZLE))
-        untiled = plgpu.SMEM(self.shape, self.dtype, transforms=(_SWIZZLE,))
+        tiled, untiled = operand(self.shape, self.dtype), plgpu.SMEM(self.shape, self.dtype, transforms=(_SWIZZLE,))
         return [tiled] if is_interpreted else plgpu.RefUnion(untiled, tiled)
 
 
@@ -100,6 +105,24 @@ def registers(products: jax.Array) -> list[list[Value]]:
         ]
 
     return tensor_core.by_half(unpack(products))
+
+
+def from_registers(halves: Sequence[Sequence[Value]]) -> jax.Array:
+    """The inverse of `registers`."""
+    pairs = [half[first : first + 2] for first in range(0, len(halves[0]), 2) for half in halves]
+    result = plgpu.ShapeDtypeStruct((64, 4 * len(pairs)), np.dtype(np.float32), layout=plgpu.Layout.WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(()),) * (2 * len(pairs)), return_type=result)
+    def pack(_: object, *words: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        word = ir.IntegerType.get_signless(32)
+        array = mgpu.FragmentedArray.splat(mgpu.c(0, word), result.shape, mgpu.WGMMA_LAYOUT, is_signed=True)
+        for i, pair in enumerate(itertools.batched(words, 2)):
+            array.registers.flat[i] = vector.from_elements(
+                ir.VectorType.get([2], word), [x.registers.item() for x in pair]
+            )
+        return array.bitcast(ir.F32Type.get())
+
+    return cast(jax.Array, pack(*itertools.chain(*pairs)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """KDA's gates."""
 
 import dataclasses
+from typing import ClassVar
 
 from pallas_kernels.gpu import floats
 from pallas_kernels.gpu.floats import Floats
@@ -9,6 +10,9 @@ from pallas_kernels.gpu.floats import Floats
 @dataclasses.dataclass(frozen=True)
 class KdaGate:
     """A `delta.gate.Gate`."""
+
+    per_channel: ClassVar[bool] = True
+    rounds_output: ClassVar[bool] = False
 
     lower_bound: float | None
 

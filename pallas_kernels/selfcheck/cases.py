@@ -3,6 +3,7 @@
 Scores are built from few bits, so every order of summation gives the same result, and ties abound.
 """
 
+import dataclasses
 from typing import Any
 
 import ml_dtypes
@@ -14,7 +15,7 @@ type Cases = dict[str, dict[str, Any]]
 """Arguments in NumPy, by the op's name."""
 
 _BF16, _E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
-_PAGE, _PAGES, _DRAFTS = 64, 256, 4
+_PAGE, _PAGES, _DRAFTS, _PREFILL_ROWS = 64, 256, 4, 90
 
 
 def _coarse(rng: np.random.Generator, *shape: int, dtype: Any = _BF16) -> np.ndarray:
@@ -113,10 +114,37 @@ def _kda(rng: np.random.Generator, heads: int) -> Cases:
         "kda_verify": step(3, _DRAFTS) | dict(scratch=snapshots),
         "kda_commit": dict(state=state, scratch=ring, slots=slots, accepted=np.array([3, 1, 4], np.int32)),
         "kda_decode": step(3),
+        "kda_prefill": _as_prefill(step(_PREFILL_ROWS)),
     }
+
+
+def _as_prefill(step: dict[str, Any]) -> dict[str, Any]:
+    row_starts, weights = (
+        np.array([0, 70, 75, _PREFILL_ROWS - 1], np.int32),
+        dataclasses.replace(step["weights"], norm=None),
+    )
+    return {name: x for name, x in step.items() if name != "norm_gate"} | dict(weights=weights, row_starts=row_starts)
+
+
+def _as_gdn(kda: dict[str, Any]) -> dict[str, Any]:
+    """With one head of q and k for all of v's."""
+    first = kda["qkv"].shape[-1] // 3 * 2 - 256
+    weights, heads = kda["weights"], kda["beta"].shape[-1]
+    call = {name: x for name, x in kda.items() if name != "lower_bound"}
+    call |= dict(qkv=kda["qkv"][..., first:].copy(), gate=kda["gate"][..., 0].copy())
+    call |= dict(weights=dataclasses.replace(weights, conv=weights.conv[first:], dt_bias=weights.dt_bias[:heads]))
+    pools = (name for name in ("state", "scratch") if name in kda)
+    return call | {name: dataclasses.replace(kda[name], conv=kda[name].conv[..., first:].mT.copy()) for name in pools}
+
+
+def _delta(rng: np.random.Generator, heads: int) -> Cases:
+    cases = _kda(rng, heads)
+    cases |= {f"gdn_{phase}": _as_gdn(cases[f"kda_{phase}"]) for phase in ("verify", "decode", "prefill")}
+    cases["gdn_verify"]["parents"] = np.array([[-1, 0, 0, 1], [-1, 0, 0, 0], [-1, 0, 1, 1]], np.int32)
+    return cases
 
 
 def make(context: int, kda_heads: int) -> Cases:
     """`context` is a multiple of 1,024."""
     rng = np.random.default_rng(0)
-    return _indexer(rng, context) | _writer(rng) | _blocks(rng, context) | _kda(rng, kda_heads)
+    return _indexer(rng, context) | _writer(rng) | _blocks(rng, context) | _delta(rng, kda_heads)

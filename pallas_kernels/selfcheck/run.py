@@ -10,8 +10,10 @@ import numpy as np
 
 import pallas_kernels as pk
 from pallas_kernels import progress
+from pallas_kernels.op import OPS
 from pallas_kernels.selfcheck.cases import Cases
 from pallas_kernels.selfcheck.frameworks import Framework
+from pallas_kernels.targets import find_target
 
 CONTEXT, KDA_HEADS, REPEATS = 65536, 12, 20
 
@@ -22,9 +24,10 @@ def _reference(name: str, arguments: dict[str, Any]) -> list[np.ndarray]:
 
 
 def _complaint(name: str, got: list[np.ndarray], want: list[np.ndarray]) -> str | None:
-    """KDA takes exponentials, so it may be a BF16 rounding away. All else must be equal."""
+    """The delta rule may be a BF16 rounding away, and its prefill a few. All else must be equal."""
     for a, b in ((a.astype(np.float64), b.astype(np.float64)) for a, b in zip(got, want, strict=True)):
-        relative, absolute = (2**-6, 2**-8 * np.abs(b).max()) if name.startswith("kda") else (0, 0)
+        slack = 2**-6 if name.endswith("prefill") else 2**-8
+        relative, absolute = (2**-6, slack * np.abs(b).max()) if name.startswith(("kda", "gdn")) else (0, 0)
         if wrong := np.count_nonzero(~np.isclose(a, b, relative, absolute, equal_nan=True)):
             return f"{wrong:,} of {b.size:,} values differ from the reference"
     return None
@@ -41,6 +44,14 @@ def _verdict(framework: Framework, name: str, arguments: dict[str, Any], want: F
     if complaint := _complaint(name, got, want.result()):
         return f"FAIL  {complaint}"
     return f"pass  {_microseconds(framework, call, repeats):8,.0f} us"
+
+
+def with_kernels(cases: Cases) -> Cases:
+    """Those of the ops that have kernels for this GPU. It names the others."""
+    target, _ = find_target()
+    obstacles = {name: target and OPS[name].obstacle_on(target.device) for name in cases}
+    print("".join(f"Not checked: {reason}.\n" for reason in obstacles.values() if reason), end="")
+    return {name: x for name, x in cases.items() if not obstacles[name]}
 
 
 def run(framework: Framework, cases: Cases, repeats: int = REPEATS) -> bool:

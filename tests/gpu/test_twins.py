@@ -53,7 +53,7 @@ def _calls():
         ("top_k", dict(scores=random_scores(0, 9, 40000, np.float32), k=9)),
         ("prepare_fp8_queries", CALLS["prepare_fp8_queries"] | {"round_scale": False}),
     ]
-    usual = [(name, x) for name, x in CALLS.items() if name != "dequantize_fp4"]
+    usual = [(name, x) for name, x in CALLS.items() if name != "dequantize_fp4" and not name.endswith("prefill")]
     without_wgmma = [("fp4_scores", vars(problem([70], 128))), ("block_scores", CALLS["block_scores"])]
     without_wgmma += [(name, CALLS[name]) for name in ("index_scores", "prepare_fp8_queries")]
     return [("sm90", *x) for x in usual + more] + [("sm80", *x) for x in without_wgmma]

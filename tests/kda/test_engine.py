@@ -244,7 +244,7 @@ def changed(record, **members):
         ),
         (dict(state=map_arrays(lambda a: a[None], GOOD.state)), "state has a layer axis, so layer must"),
         (dict(qkv=GOOD.qkv[..., :256]), "qkv must have 3 . heads . 128 channels"),
-        (dict(qkv=GOOD.qkv.repeat(9, 1)), "qkv must have from 1 to 16 tokens"),
+        ({x: getattr(GOOD, x).repeat(33, 1) for x in ("qkv", "gate", "beta")}, "qkv must have from 1 to 64 tokens"),
         (dict(beta=GOOD.beta[:1]), "beta must be"),
         (
             dict(weights=changed(GOOD.weights, conv=GOOD.weights.conv.T)),

@@ -47,6 +47,13 @@ def test_an_adapter_matches_the_reference(scenario):
     assert_agree(scenario, call(), want)
 
 
+def test_the_plugin_leaves_a_gated_delta_nets_commit_to_sglang():
+    pools = SimpleNamespace(temporal=torch.zeros(1, 2, 2, 128, 128), conv=[torch.zeros(1, 2, 512, 3)])
+    (hook,) = (x for x in families.make()["kda"].hooks.values() if x.name == "kda.commit_snapshots")
+    assert hook(lambda *_: "its own", pools, *[None] * 4) == "its own"
+    assert hook.handed_back == {"pallas-kernels needs KDA's pools": 1}
+
+
 class Sglang:
     def __getattr__(self, name):
         return pkgutil.resolve_name(PATHS[name])
