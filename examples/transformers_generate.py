@@ -36,9 +36,9 @@ def main() -> None:
     patched = patch(model, implementation=None if on_gpu else "xla")
     print("Patched:  ", model.generate(prompt, max_new_tokens=8)[0, 16:].tolist())
     print("Replaced: ", *patched.replaced)
-    tally = patched.calls["kda.decode"]
+    tally = patched.calls["kda"]
     print(f"{'Our kernels' if on_gpu else 'Our XLA references'} served {tally['served']} calls.")
-    print("Left to the model (the prompt):", tally["handed_back"])
+    print("Left to the model:", tally["handed_back"])
 
 
 if __name__ == "__main__":

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 
 from pallas_kernels.bridge.hooks import Hook, Tally
-from pallas_kernels.bridge.transformers import indexer, kda, minimax, top_k
+from pallas_kernels.bridge.transformers import delta, indexer, minimax, top_k
 from pallas_kernels.bridge.transformers.common import Layer
 from pallas_kernels.op import Implementation
 
 __all__ = ["Patch", "patch"]
 
 _VERSIONS = "5.17.", "5.18.", "5.19."
-_DECODE = "kda.decode", kda.forward, kda.kind
+_KDA, _GDN = ("kda", delta.forward_kda, delta.kind), ("gdn", delta.forward_gdn, delta.kind)
 _TOP_K = "top_k", top_k.forward, top_k.kind
 _ADAPTERS: dict[str, tuple[str, Callable[..., Any], Callable[..., Hashable]]] = {
-    "KimiLinearDeltaAttention": _DECODE,
-    "Glm5NextTextLinearAttention": _DECODE,
+    **dict.fromkeys(("KimiLinearDeltaAttention", "Glm5NextTextLinearAttention"), _KDA),
+    **dict.fromkeys(("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"), _GDN),
     "MiniMaxM3VLIndexer": ("minimax.indexer", minimax.forward, minimax.kind),
     **dict.fromkeys(("DeepseekV32Indexer", "GlmMoeDsaIndexer"), ("indexer", indexer.forward, indexer.kind)),
     "DeepseekV4IndexerScorer": ("indexer.scores", indexer.score_compressed, indexer.compressed_kind),
@@ -57,7 +57,7 @@ def _own_code(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def patch(model: torch.nn.Module, *, implementation: Implementation = None) -> Patch:
-    """Replaces, in place, KDA's decode step and the indexers of MiniMax-M3, DeepSeek and GLM-5.
+    """Replaces, in place, linear attention in Kimi, GLM-5 and Qwen, and the indexers of MiniMax, DeepSeek and GLM-5.
 
     No weight changes or is copied, and a cache stays usable by the model's own code. That code still runs in training,
     under `torch.compile`, and for any call that our kernels do not take.

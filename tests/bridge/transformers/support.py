@@ -11,8 +11,13 @@ _COMMON |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=None, num_attention
 _LATENT = dict(kv_lora_rank=32, q_lora_rank=32, qk_nope_head_dim=32, v_head_dim=32, mlp_layer_types=["dense"] * 2)
 _INDEXER = dict(index_topk=8, index_n_heads=32)
 _KDA = dict(linear_num_heads=2)
+_GDN = dict(linear_num_key_heads=1, linear_num_value_heads=2, layer_types=["linear_attention", "full_attention"])
+_EXPERTS = dict(num_experts=2, num_experts_per_tok=2, shared_expert_intermediate_size=32)
 
 MODELS = {
+    "qwen3_5": ("Qwen3_5Text", _GDN),
+    "qwen3_5_moe": ("Qwen3_5MoeText", _GDN | _EXPERTS),
+    "qwen3_next": ("Qwen3Next", _GDN | _EXPERTS),
     "kimi_linear": ("KimiLinear", _LATENT | _KDA | dict(layer_types=["linear_attention", "full_attention"])),
     "glm5_next": (  # Its indexer comes first, where KDA's rounding cannot change what it picks.
         "Glm5NextText",

@@ -13,9 +13,12 @@ from tests.support import ON_GPU, ROOT, run_python
 pytestmark = pytest.mark.usefixtures("kernels")
 SERVED_BY = (
     dict.fromkeys(MODELS, ("indexer",))
+    | dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), ("gdn",))
     | dict(deepseek_v4=("indexer.scores", "top_k"))
-    | dict(kimi_linear=("kda.decode",), glm5_next=("kda.decode", "top_k"), minimax_m3_vl=("minimax.indexer",))
+    | dict(kimi_linear=("kda",), glm5_next=("kda", "top_k"), minimax_m3_vl=("minimax.indexer",))
 )
+ALIKE = "qwen3_5_moe", "qwen3_next", "glm5_next"
+"""They share their adapters with others, and prefill is slow to interpret."""
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +27,11 @@ def short_steps_too(monkeypatch):
 
 
 def tolerance(kind):
-    """KDA rounds to BF16 in other places. A selection is the same, and so is all that follows from it."""
-    return 0.1 if "kda.decode" in SERVED_BY[kind] else 0
+    """The delta rule rounds in other places. A selection is the same, and so is all that follows from it.
+
+    Unpatched, the Qwen models' scores are already up to 0.17 from those in float32, and ours about as far.
+    """
+    return max(dict(kda=0.1, gdn=0.4).get(name, 0) for name in SERVED_BY[kind])
 
 
 def twice(model, inputs, steering, **options):
@@ -48,7 +54,7 @@ WAYS = dict(
 @pytest.mark.parametrize("kind", MODELS)
 def test_generate_gives_the_models_own_scores(kind):
     model = make(kind)
-    for way, generate in WAYS.items():
+    for way, generate in list(WAYS.items())[: None if ON_GPU or kind not in ALIKE else 1]:
         want = generate(model, leader := Steering())
         patched = patch(model)
         got = generate(model, follower := Steering(leader))
@@ -56,13 +62,14 @@ def test_generate_gives_the_models_own_scores(kind):
         assert follower.change <= tolerance(kind) and torch.equal(got.sequences, want.sequences), way
         assert tuple(sorted(name for name, x in patched.calls.items() if x["served"])) == SERVED_BY[kind]
         reasons = {reason for x in patched.calls.values() for reason in x["handed_back"]}
-        assert all("needs one new token" in x or "needs several tokens" in x for x in reasons)
+        assert all("needs several tokens" in x for x in reasons)
 
 
 @pytest.mark.parametrize(
     ("kind", "op"),
     [
         ("kimi_linear", "kda_decode"),
+        ("qwen3_5", "gdn_prefill"),
         ("minimax_m3_vl", "select_blocks"),
         ("deepseek_v32", "top_k"),
         ("deepseek_v4", "index_scores"),
@@ -74,7 +81,7 @@ def test_a_wrong_kernel_would_be_noticed(kind, op, monkeypatch):
     patch(model)
     monkeypatch.setattr(api, op, lambda first, *rest, **options: right(-first, *rest, **options))
     WAYS["greedy"](model, follower := Steering(leader))
-    assert follower.change > 0.3
+    assert follower.change > max(0.3, 2 * tolerance(kind))
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v32", "deepseek_v4"])
@@ -95,7 +102,7 @@ def test_the_models_own_code_goes_on_from_our_cache():
     patched.undo()
     inputs = dict(input_ids=first.sequences, attention_mask=torch.ones_like(first.sequences))
     follower.generate(model, inputs, past_key_values=first.past_key_values)
-    assert patched.calls["kda.decode"]["served"] == 2 and follower.change <= tolerance("kimi_linear")
+    assert patched.calls["kda"]["served"] == 3 and follower.change <= tolerance("kimi_linear")
 
 
 @pytest.mark.parametrize("kind", ["kimi_linear", "minimax_m3_vl", "deepseek_v32"])
@@ -143,4 +150,4 @@ def test_bad_arguments_and_an_unknown_version_are_named(monkeypatch):
 
 def test_the_example():
     printed = run_python(ROOT / "examples" / "transformers_generate.py")
-    assert f"{'Our kernels' if ON_GPU else 'Our XLA references'} served 21 calls" in printed
+    assert f"{'Our kernels' if ON_GPU else 'Our XLA references'} served 24 calls" in printed
