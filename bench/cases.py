@@ -6,6 +6,8 @@ from typing import Any
 
 from bench import cliffs, growth, inputs
 from bench.blocks import cases as blocks
+from bench.delta import prefill as delta_prefill
+from bench.delta import steps as delta
 from bench.fp4 import writer
 from bench.fp8 import cases as fp8
 from bench.fp8 import writer as fp8_writer
@@ -46,6 +48,10 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "kda ring": kda.ring,
     "kda commit": kda.commit,
     "kda decode": kda.decode,
+    "gdn step": delta.step,
+    "gdn ring": delta.ring,
+    "delta tree": delta.tree,
+    "delta prefill": delta_prefill.prefill,
     "cliffs": cliffs.cliff,
     "growth": growth.kernels,
     "growth in XLA": growth.dequantize,
@@ -118,6 +124,13 @@ def all_cases() -> list[Key]:
     cases += grid("kda ring", state=states, tokens=[8], batch=batches)
     cases += grid("kda commit", scratch=("snapshots", "ring"), state=states, batch=(8, 128))
     cases += grid("kda decode", state=states, batch=batches)
+    cases += grid("gdn step", state=states, heads=(8, 32), tokens=(1, 4), batch=(1, 32, 128))
+    cases += grid("gdn step", state=["float32"], heads=[12], tokens=(1, 6), batch=(5, 50))
+    cases += grid("gdn ring", state=states, heads=(8, 32), tokens=[4], batch=(1, 32, 128))
+    for family, heads in ("gdn", 16), ("kda", 12):
+        layer: dict[str, Any] = dict(family=[family], heads=[heads], scratch=("snapshots", "ring"))
+        cases += grid("delta tree", **layer, nodes=(8, 19, 32), batch=(1, 8, 32))
+    cases += grid("delta prefill", family=("gdn", "kda"), heads=(8, 16, 32, 64), requests=(1, 8))
     cases += grid("cliffs", call=cliffs.CLIFFS)
     sizes = list(growth.SIZES)
     cases += grid("growth", op=growth.WITH_CONTEXT, size=sizes) + grid("growth", op=growth.WITHOUT, size=sizes[:2])

@@ -82,6 +82,7 @@ def _measure(group: str, params: str) -> list[Record]:
     input_sets = [make() for _ in range(_set_count(tasks))]
     records = []
     for task_name, task in tasks.items():
+        task.before_timing()
         times = timing.time_graphs(_present(task.graphed), input_sets)
         for name in _present(task.jitted):
             arrays = _for_jax(task, input_sets[: _chain_length(group, task, name, len(input_sets))])

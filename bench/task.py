@@ -11,7 +11,7 @@ type Call = Callable[[Any], Any]
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """Contenders are named "ours...", "sglang...", "torch" or "xla"."""
+    """Contenders are named "ours...", "sglang...", "torch", "xla", or by their library."""
 
     least_bytes: float
     graphed: dict[str, Call]
@@ -28,6 +28,8 @@ class Task:
     """Peak scratch memory is recorded too."""
     xla_sorts: bool = False
     """Sorting wide rows is slow to run and to compile, so XLA makes few calls."""
+    before_timing: Callable[[], None] = lambda: None
+    """Runs once the GPU is free."""
 
     @property
     def floor_us(self) -> float:

@@ -89,6 +89,8 @@ def decode(state: str, batch: int) -> Case:
         "ours, with norm": functools.partial(_decode, norm=True),
         "sglang, Triton": kda_peers.triton_decode,
     }
+    if state == "float32":
+        others["sglang, fused CUDA with norm"] = kda_peers.fused_decode
     least_bytes = HEADS * (batch * (2 * (_MATRIX[state] + _WINDOW) + _TOKEN) + _WEIGHTS)
     return functools.partial(kda_inputs.layer, state, HEADS, 1, batch), {
         "kda decode": _task(least_bytes, _decode, others)

@@ -26,7 +26,8 @@ class Layer:
     rows: Any
     last_steps: Any
     token_offsets: Any
-    """These three restate, in the form that SGLang takes, what our functions assume or are given."""
+    weights_by_tap: list[Any]
+    """These four restate, in the form that SGLang takes, what our functions assume or are given."""
 
     @functools.cached_property
     def first_token(self) -> tuple[Any, Any, Any]:
@@ -49,13 +50,12 @@ def layer(dtype: str, heads: int, tokens: int, batch: int, ring: bool = False, l
             scratch = pk.KdaRing(k, v, -torch.rand(vectors), torch.rand(vectors[:-1]), windows)
         else:
             scratch = pk.KdaSnapshots(normal(stored, *pool, tokens, heads, 128, 128, std=0.1), windows)
+        conv = normal(f32, channels, 4, std=0.5)
         return Layer(
             qkv=normal(bf16, batch, tokens, channels),
             gate=normal(bf16, batch, tokens, heads, 128),
             beta=normal(bf16, batch, tokens, heads),
-            weights=pk.KdaWeights(
-                normal(f32, channels, 4, std=0.5), normal(f32, heads, std=0.3), normal(f32, heads * 128) - 3
-            ),
+            weights=pk.KdaWeights(conv, normal(f32, heads, std=0.3), normal(f32, heads * 128) - 3),
             state=pk.KdaState(normal(stored, *pool, heads, 128, 128, std=0.1), normal(bf16, *pool, 3, channels)),
             slots=torch.randperm(batch + 1)[:batch].int(),
             scratch=scratch,
@@ -65,4 +65,5 @@ def layer(dtype: str, heads: int, tokens: int, batch: int, ring: bool = False, l
             rows=torch.arange(batch, dtype=torch.int32),
             last_steps=torch.full((batch,), tokens - 1, dtype=torch.int32),
             token_offsets=torch.arange(batch + 1, dtype=torch.int32) * tokens,
+            weights_by_tap=[*(x.T.contiguous() for x in conv.chunk(3)), torch.zeros(channels)],
         )

@@ -50,6 +50,16 @@ def triton_decode(x: Layer) -> Any:
     return _two_kernels(x, {}, {}), x.state
 
 
+def fused_decode(x: Layer) -> Any:
+    """Only for a float32 state, and only with the norm."""
+    qkv, gate, beta = x.first_token
+    out = module("kda_fused_decode").kda_fused_decode(
+        qkv, gate.flatten(1), beta, x.state.conv, *x.weights_by_tap, x.weights.a_log, x.weights.dt_bias,
+        x.norm_gate.flatten(1), x.norm, x.state.recurrent, x.slots, gate.shape[-1] ** -0.5, 1e-5, LOWER_BOUND,
+    )  # fmt: skip
+    return out, x.state
+
+
 def fused_triton_verify(x: Layer) -> Any:
     _, tokens, heads, dim = x.gate.shape
     out = module("linear.fused_kda_conv_recurrent_verify").fused_kda_conv_gating_verify(

@@ -25,11 +25,13 @@ _COMMON: Settings = dict(
     vocab_size=VOCABULARY, num_hidden_layers=_LAYERS, mlp_layer_types=["dense"] * _LAYERS, pad_token_id=0
 ) | dict(bos_token_id=1, eos_token_id=2)
 _NARROW: Settings = dict(hidden_size=1024, intermediate_size=1024, num_attention_heads=16)
+_HYBRID: Settings = dict(layer_types=["linear_attention"] * 3 + ["full_attention"])
 _SMALL_EXPERTS: Settings = dict(
     mlp_layer_types=["moe"] * _LAYERS, n_routed_experts=8, num_experts_per_tok=2, moe_intermediate_size=256
 )
 _MODELS: dict[str, tuple[Settings, list[tuple[int, int]]]] = {
-    "kimi_linear": (dict(layer_types=["linear_attention"] * 3 + ["full_attention"]), [(1, 512), (32, 512)]),
+    "kimi_linear": (_HYBRID, [(1, 512), (32, 512), (1, 8192)]),
+    "qwen3_5_text": (_HYBRID, [(1, 512), (32, 512), (1, 8192)]),
     "minimax_m3_vl_text": (
         _NARROW | dict(layer_types=["minimax_m3_sparse"] * _LAYERS, dense_intermediate_size=1024),
         [(1, 8192), (4, 4096)],
