@@ -206,8 +206,8 @@ def prefill(
         """Each target has a state for each request, which follows its tokens up to that target's length."""
         row, mine = given
         n = _within(row - starts, counts).argmax(keepdims=True)
-        out, after, _ = recurrence.run(jax.tree.map(lambda x: x[None, None], mine), model, _load(states[-1], (), n))
-        after = KdaState(after.recurrent[:, 0], after.conv[:, 0])
+        out, steps, _ = recurrence.run(jax.tree.map(lambda x: x[None, None], mine), model, _load(states[-1], (), n))
+        after = KdaState(steps.recurrent[:, 0], steps.conv[:, 0])
         follow = [_within(row - starts[n], lengths[n]) for _, lengths in targets]
         states = [_store(x, (), n, live, after) for x, live in zip(states, follow, strict=True)]
         return states, jnp.where(follow[-1], out[0, 0], 0)
