@@ -52,6 +52,8 @@ class Hook:
     kind: Callable[..., Hashable] = kind_of
     """Takes the arguments too, and returns whatever in them decides a refusal."""
     log_level: int = logging.WARNING
+    covers: Callable[..., bool] | None = None
+    """If the function has several jobs: whether a call is of the adapter's. A plugin passes others on, uncounted."""
     served: int = 0
     handed_back: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     _reasons: dict[Hashable, str] = dataclasses.field(default_factory=dict)

@@ -10,21 +10,12 @@ import pallas_kernels as pk
 from pallas_kernels.records import KdaScratch
 
 HIDDEN, KEY_HEADS, HEADS, DIM, EPS = 256, 1, 2, 128, 1e-6
-CHANNELS = (2 * KEY_HEADS + HEADS) * DIM
+POOLS = pk.DeltaPools(HEADS, KEY_HEADS)
+CHANNELS = POOLS.channels
 BF16 = jnp.bfloat16
 
 type State = pk.KdaState[jax.Array]
 type Ring = KdaScratch[jax.Array]
-
-
-def new_state(slots: int) -> State:
-    return pk.KdaState(jnp.zeros((slots, HEADS, DIM, DIM)), jnp.zeros((slots, 3, CHANNELS), BF16))
-
-
-def new_ring(slots: int, nodes: int) -> Ring:
-    k, v = (jnp.zeros((slots, heads, nodes, DIM), BF16) for heads in (KEY_HEADS, HEADS))
-    log_decay, beta = (jnp.zeros((slots, HEADS, nodes)) for _ in range(2))
-    return pk.KdaRing(k, v, log_decay, beta, jnp.zeros((slots, nodes, 3, CHANNELS), BF16))
 
 
 def normal(seed: int, *shape: int) -> jax.Array:
@@ -80,17 +71,17 @@ def main() -> None:
         normal(4, 2, 4, HIDDEN),
         normal(5, 2, HIDDEN),
     )
-    _, state = prefill(prompts, new_state(3), slots, jnp.array([0, 70, 100]))
+    _, state = prefill(prompts, POOLS.state(3), slots, jnp.array([0, 70, 100]))
 
     # Nodes 1 and 2 are guesses after the root, and node 3 follows node 1. The second request accepts 0, 1 and 3.
     parents, last_nodes = jnp.array([[-1, 0, 0, 1]] * 2), jnp.array([2, 3])
-    _, ring = verify(drafts, state, slots, new_ring(3, 4), parents)
+    _, ring = verify(drafts, state, slots, POOLS.ring(3, 4), parents)
     state = commit(state, ring, slots, last_nodes + 1, parents=parents)
     out, state = decode(last, state, slots)
 
     # One prefill of all that the second request has kept ends in the same output.
     whole = jnp.concatenate([prompts[70:], drafts[1, jnp.array([0, 1, 3])], last[1:]])
-    again = prefill(whole, new_state(1), jnp.array([0]), jnp.array([0, len(whole)]))[0][-1].astype(jnp.float32)
+    again = prefill(whole, POOLS.state(1), jnp.array([0]), jnp.array([0, len(whole)]))[0][-1].astype(jnp.float32)
     difference = jnp.linalg.norm(out[1] - again) / jnp.linalg.norm(again)
     assert difference < 0.02
     print(f"After a prefill, a tree and a step, the output is within {difference:.1%} of one prefill's.")

@@ -2,6 +2,7 @@
 
 from pallas_kernels import drop_in as drop_in
 from pallas_kernels.blocks.api import block_scores, local_best_blocks, merge_best_blocks, select_blocks
+from pallas_kernels.delta.shapes import DeltaPools
 from pallas_kernels.dispatch import default_implementation
 from pallas_kernels.fp4.api import dequantize_fp4, fp4_scores, prepare_fp4_queries, quantize_fp4, store_fp4_keys
 from pallas_kernels.fp8.api import prepare_fp8_queries, store_fp8_keys
@@ -37,6 +38,7 @@ from pallas_kernels.records import (
 from pallas_kernels.topk.api import top_k
 
 __all__ = [
+    "DeltaPools",
     "Fp8Cache",
     "KdaRing",
     "KdaSnapshots",

@@ -54,6 +54,8 @@ def add_scratch(x: SimpleNamespace, *, has_ring: bool, slides: bool) -> None:
         k, v = (_normal(_BF16, rows, heads, length, 128) for heads in (x.keys, x.heads))
         scalars = rows, x.heads, length
         x.scratch = pk.KdaRing(k, v, _normal(_F32, *scalars, *x.each), _normal(_F32, *scalars), windows)
+        shapes = dict(u=[128], k=[128], g=[])
+        x.tuples = {name: _normal(_F32, rows, tokens, x.heads, *each) for name, each in shapes.items()}
     x.rows = torch.arange(requests, dtype=torch.int32, device="cuda")
     x.token_offsets = torch.arange(requests + 1, dtype=torch.int32, device="cuda") * tokens
 

@@ -1,6 +1,7 @@
-"""Prefill of 8,192 tokens, beside flash-linear-attention (FLA) and FlashKDA.
+"""Prefill of 8,192 tokens, beside flash-linear-attention (FLA), FlashKDA, FlashQLA and FlashInfer.
 
-`ours` starts from raw projections. All others are given q, k and v after the convolution, free of charge.
+`ours` and SGLang start from raw projections. All others are given q, k and v after the convolution, free of charge.
+FlashQLA and FlashInfer are given the decay and beta too.
 """
 
 import copy
@@ -23,6 +24,7 @@ from pallas_kernels.bridge import drop_in
 TOKENS = 8192
 _UNEVEN = 3000, 1999, 1200, 900, 555, 321, 150, 67
 _CHECKED_TOKENS = 200
+_LINEAR = "sglang.srt.layers.attention.linear"
 _NAMES = dict(kda="chunk_kda", gdn="chunk_gated_delta_rule")
 
 os.environ.setdefault("FLA_CACHE_RESULTS", "0")  # It would keep what it tuned while others used the GPU.
@@ -44,6 +46,10 @@ def _make(family: str, heads: int, lengths: tuple[int, ...]) -> SimpleNamespace:
         parts.append((raw.unfold(0, 4, 1) * x.weights.conv).sum(-1))
     convolved = torch.nn.functional.silu(torch.cat(parts)).bfloat16().view(1, TOKENS, -1, 128)
     x.vectors = [y.contiguous() for y in convolved.split([x.keys, x.keys, heads], 2)]
+    if family == "gdn":
+        x.log_decay = -x.weights.a_log.exp() * torch.nn.functional.softplus(x.gate.float() + x.weights.dt_bias)
+        x.decay, x.update, x.lengths = x.log_decay.exp(), x.beta.float().sigmoid(), list(lengths)
+        x.has_state = torch.ones_like(x.slots, dtype=torch.bool)
     return x
 
 
@@ -75,6 +81,41 @@ def _flash_kda(x: SimpleNamespace) -> torch.Tensor:
     return out[0]
 
 
+def _flash_qla(x: SimpleNamespace) -> torch.Tensor:
+    return importlib.import_module("flash_qla").chunk_gated_delta_rule(
+        *x.vectors, x.log_decay[None], x.update[None], initial_state=x.initial, output_final_state=True,
+        use_qk_l2norm_in_kernel=True, cu_seqlens=x.row_starts, state_v_first=True,
+    )[0][0]  # fmt: skip
+
+
+def _flashinfer(x: SimpleNamespace) -> torch.Tensor:
+    return importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule(
+        *(y[0] for y in x.vectors), x.decay, x.update, initial_state=x.initial, output_final_state=True,
+        cu_seqlens=x.row_starts, use_qk_l2norm_in_kernel=True,
+    )[0]  # fmt: skip
+
+
+@functools.cache
+def _sglangs_flashinfer() -> Any:
+    return importlib.import_module(f"{_LINEAR}.kernels.gdn_flashinfer").FlashInferGDNKernel()
+
+
+def _sglang(x: SimpleNamespace) -> torch.Tensor:
+    """What its back end launches for a gated delta net on Hopper, by default."""
+    backend = importlib.import_module(f"{_LINEAR}.gdn_backend")
+    convolved = backend.causal_conv1d_fn_triton(
+        x.qkv.T, x.weights.conv, None, conv_states=x.state.conv, query_start_loc=x.row_starts.int(),
+        seq_lens_cpu=x.lengths, cache_indices=x.slots, has_initial_state=x.has_state, activation="silu",
+    ).T  # fmt: skip
+    if x.channels <= backend.MAX_FUSED_QKV_SPLIT_DIM:
+        vectors = backend.fused_qkv_split_gdn_prefill(convolved, x.keys, x.keys, x.heads, 128, 128, 128)
+    else:
+        vectors = convolved.view(1, TOKENS, -1, 128).split([x.keys, x.keys, x.heads], 2)
+    gates = backend.fused_gdn_gating(x.weights.a_log, x.gate, x.beta, x.weights.dt_bias)
+    pools = dict(ssm_states=x.state.recurrent, cache_indices=x.slots, query_start_loc=x.row_starts)
+    return _sglangs_flashinfer().extend(*vectors, *gates, **pools)[0][0]
+
+
 def _retune() -> None:
     """Makes Triton choose among its configurations again, with short trials."""
     triton = importlib.import_module("triton")
@@ -99,7 +140,8 @@ def prefill(family: str, heads: int, requests: int) -> Case:
         "ours, drop-in": functools.partial(_like_fla, getattr(drop_in, _NAMES[family])),
         "FLA": _fla,
     }
-    calls |= {"FlashKDA": _flash_kda} if family == "kda" else {}
+    for_gdn: dict[str, Call] = {"FlashQLA": _flash_qla, "FlashInfer": _flashinfer, "sglang, FlashInfer": _sglang}
+    calls |= {"FlashKDA": _flash_kda} if family == "kda" else for_gdn
     least_bytes = TOKENS * 256 * (2 * inputs.key_heads(family, heads) + (3 if family == "kda" else 2) * heads)
     task = Task(least_bytes, calls, _check, updates=True, before_timing=_retune)
     return functools.partial(_make, family, heads, _UNEVEN if requests > 1 else (TOKENS,)), {f"{family} prefill": task}

@@ -1,4 +1,4 @@
-"""Decode and verify of gated delta nets, and trees with their commit, beside SGLang 1.0.1's Triton kernels."""
+"""Decode and verify of gated delta nets, and trees with their commit, beside the kernels that SGLang 1.0.1 can use."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ from bench.peers import module
 from bench.task import Call, Case, Task
 from pallas_kernels import bridge
 
-_PEER = "sglang, Triton"
+_PEER, _FLASHINFER = "sglang, Triton", "sglang, FlashInfer"
 
 
 def _mamba(name: str) -> Any:
@@ -40,9 +40,9 @@ def _peer_decode(x: SimpleNamespace) -> Any:
     return out, x.state
 
 
-def _peer_verify(x: SimpleNamespace, scratch: Any, is_tree: bool = False) -> Any:
-    rows, ring = dict(intermediate_state_indices=x.rows), {}
-    if isinstance(scratch, pk.KdaRing):
+def _peer_verify(x: SimpleNamespace, scratch: Any, is_tree: bool = False, **ring: Any) -> Any:
+    rows = dict(intermediate_state_indices=x.rows)
+    if isinstance(scratch, pk.KdaRing) and not ring:
         ring = dict(replayssm_rawk=scratch.k, replayssm_rawv=scratch.v, replayssm_g=scratch.log_decay)
         ring |= dict(replayssm_beta=scratch.beta, cache_ring=True)
     parents = dict(retrieve_parent_token=x.found_parents) if is_tree else {}
@@ -58,6 +58,28 @@ def _peer_verify(x: SimpleNamespace, scratch: Any, is_tree: bool = False) -> Any
         **rows, **parents, **ring, **x.bound,
     )  # fmt: skip
     return out, scratch
+
+
+def _peer_tuples(x: SimpleNamespace) -> Any:
+    """SGLang's default for chains, with a scratch of its own. Only the output can be compared."""
+    return _peer_verify(x, x.scratch, **{f"{name}_states_buffer": y for name, y in x.tuples.items()})[:1]
+
+
+def _flashinfer(x: SimpleNamespace) -> Any:
+    """Behind SGLang's convolution, as `--linear-attn-backend flashinfer` has it."""
+    kernels, is_decode = importlib.import_module("flashinfer.gdn_decode"), x.qkv.ndim == 2
+    if is_decode:
+        convolved, gate, beta = (y[:, None] for y in (_convolve(x, x.qkv), x.gate, x.beta))
+    else:
+        windows = dict(intermediate_conv_window=x.scratch.conv, intermediate_state_indices=x.rows)
+        convolved, gate, beta = _convolve(x, x.qkv.mT, **windows).mT, x.gate, x.beta
+    q, k, v = convolved.unflatten(2, (-1, 128)).split([x.keys, x.keys, x.heads], 2)
+    given = dict(q=q, k=k, v=v, A_log=x.weights.a_log, a=gate, dt_bias=x.weights.dt_bias, b=beta)
+    given |= dict(initial_state=x.state.recurrent, initial_state_indices=x.slots)
+    if is_decode:
+        return kernels.gated_delta_rule_decode_pretranspose(state=None, **given)[0], x.state
+    given |= dict(intermediate_states_buffer=x.scratch.recurrent, disable_state_update=True)
+    return kernels.gated_delta_rule_mtp(**given)[0], x.scratch
 
 
 def _peer_tree(x: SimpleNamespace) -> Any:
@@ -82,19 +104,19 @@ def _tree(x: SimpleNamespace, chunked: bool = False, **options: Any) -> Any:
     return out, bridge.kda_commit(x.state, x.scratch, x.slots, x.accepted, parents=x.parents, **options)
 
 
-def _task(least_bytes: float, ours: Any, peer: Call, has_ring: bool) -> Task:
+def _task(least_bytes: float, ours: Any, peers: dict[str, Call], has_ring: bool) -> Task:
     def check(x: SimpleNamespace, name: str, got: Any) -> bool:
         """Against the XLA reference, which cannot write windows that slide."""
         x, norm = copy.deepcopy(x), functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
         if hasattr(x, "scratch"):
             x.scratch = jax.tree.map(torch.Tensor.contiguous, x.scratch)
-        pairs = zip(jax.tree.leaves(got), jax.tree.leaves(ours(x, implementation="xla")), strict=True)
+        pairs = zip(jax.tree.leaves(got), jax.tree.leaves(ours(x, implementation="xla")[: len(got)]), strict=True)
         return all(
             norm(a.reshape(b.shape) - b) < (1e-3 if name.startswith("ours") else 1e-2) * norm(b) for a, b in pairs
         )
 
     chunked = {"ours, chunked": functools.partial(ours, chunked=True)} if has_ring else {}
-    return Task(least_bytes, {"ours": ours, _PEER: peer} | chunked, check, updates=True)
+    return Task(least_bytes, {"ours": ours} | peers | chunked, check, updates=True)
 
 
 def _bytes(family: str, state: str, heads: int, tokens: int, batch: int, matrices: int) -> float:
@@ -109,7 +131,8 @@ def _chain(state: str, heads: int, tokens: int, batch: int, has_ring: bool) -> C
         return x
 
     least_bytes = _bytes("gdn", state, heads, tokens, batch, 1 if has_ring else 1 + tokens)
-    task = _task(least_bytes, _verify, lambda x: _peer_verify(x, x.scratch), has_ring)
+    others: dict[str, Call] = {"sglang, tuples": _peer_tuples} if has_ring else {_FLASHINFER: _flashinfer}
+    task = _task(least_bytes, _verify, {_PEER: lambda x: _peer_verify(x, x.scratch)} | others, has_ring)
     return make, {"gdn ring" if has_ring else "gdn step": task}
 
 
@@ -117,7 +140,8 @@ def step(state: str, heads: int, tokens: int, batch: int) -> Case:
     """Decode, or verify with snapshots."""
     if tokens > 1:
         return _chain(state, heads, tokens, batch, has_ring=False)
-    task = _task(_bytes("gdn", state, heads, 1, batch, 2), _decode, _peer_decode, has_ring=False)
+    peers: dict[str, Call] = {_PEER: _peer_decode, _FLASHINFER: _flashinfer}
+    task = _task(_bytes("gdn", state, heads, 1, batch, 2), _decode, peers, has_ring=False)
     return functools.partial(inputs.layer, "gdn", state, heads, batch, batch), {"gdn step": task}
 
 
@@ -135,4 +159,4 @@ def tree(family: str, heads: int, scratch: str, nodes: int, batch: int) -> Case:
         return x
 
     least_bytes = _bytes(family, "float32", heads, nodes, batch, 3 + nodes * (scratch != "ring"))
-    return make, {f"tree with {scratch}": _task(least_bytes, _tree, _peer_tree, scratch == "ring")}
+    return make, {f"tree with {scratch}": _task(least_bytes, _tree, {_PEER: _peer_tree}, scratch == "ring")}

@@ -62,6 +62,7 @@ def record(model: str, variant: str, results: dict[str, Record]) -> Record:
             mode: outputs(off["answers"], results[mode]["answers"]) for mode in ("on", "broken") if mode in results
         },
         tokens_per_step=sum(len(x["tokens"]) for x in on["answers"]) / sum(x["steps"] for x in on["answers"]),
+        cached_tokens=sum(x["cached"] for x in on["answers"]),
         audit=results.get("audited", {}).get("audit") or {},
     )
 
@@ -81,6 +82,8 @@ def faults(x: Record) -> Iterator[str]:
     yield from (f"{name} handed back {y['handed_back']}" for name, y in calls.items() if y["handed_back"])
     if x["plugin"] and x["plugin"]["compiled_in_traffic"]:
         yield f"{x['plugin']['compiled_in_traffic']} kernels were compiled in traffic"
+    if not x["cached_tokens"]:
+        yield "no prompt went on from the prefix cache"
     if "broken" in model.checks:
         if not x["outputs"]["on"]["change"] <= TOLERANCE:
             yield "the outputs differ"

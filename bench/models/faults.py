@@ -7,9 +7,9 @@ from typing import Any
 type Op = Callable[..., Any]
 
 
-def _forget_the_gates_bias(kda_decode: Op, **given: Any) -> Any:
+def _forget_the_gates_bias(decode: Op, **given: Any) -> Any:
     weights = given.pop("weights")
-    return kda_decode(weights=dataclasses.replace(weights, dt_bias=0 * weights.dt_bias), **given)
+    return decode(weights=dataclasses.replace(weights, dt_bias=0 * weights.dt_bias), **given)
 
 
 def _skip_the_commit(kda_commit: Op, *_: Any, **__: Any) -> None:
@@ -21,5 +21,8 @@ def _choose_the_worst_blocks(select_blocks: Op, q: Any, *args: Any, **kwargs: An
 
 
 BY_OP: dict[str, Op] = dict(
-    kda_decode=_forget_the_gates_bias, kda_commit=_skip_the_commit, select_blocks=_choose_the_worst_blocks
+    kda_decode=_forget_the_gates_bias,
+    gdn_decode=_forget_the_gates_bias,
+    kda_commit=_skip_the_commit,
+    select_blocks=_choose_the_worst_blocks,
 )

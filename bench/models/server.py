@@ -21,7 +21,8 @@ COMPARED_TOKENS, ALTERNATIVES = 24, 8
 _ROOM_TO_ANSWER = 512
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _WITHOUT: dict[str, Settings] = dict(
-    flashinfer=dict(sampling_backend="pytorch", disable_flashinfer_autotune=True), xgrammar=dict(grammar_backend="none")
+    flashinfer=dict(sampling_backend="pytorch", disable_flashinfer_autotune=True, linear_attn_prefill_backend="triton"),
+    xgrammar=dict(grammar_backend="none"),
 )
 
 
@@ -91,6 +92,7 @@ class _Client:
                 tokens=[token for _, token, _ in reply["output_token_logprobs"]],
                 best=[{token: p for p, token, _ in place} for place in reply["output_top_logprobs"]],
                 steps=reply.get("spec_verify_ct") or COMPARED_TOKENS,
+                cached=reply["cached_tokens"],
             )
             for reply in replies
         ]

@@ -56,7 +56,13 @@ class Model:
 
 
 _CHAINS = dict(speculative_algorithm="NGRAM", speculative_num_draft_tokens=4, speculative_ngram_max_bfs_breadth=1)
+_TREES = _CHAINS | dict(speculative_num_draft_tokens=12, speculative_ngram_max_bfs_breadth=4)
 _LATENT_ATTENTION = dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+
+
+def _linear(gate: str, *hooks: str, **settings: Any) -> Variant:
+    return Variant(1024, (f"{gate}.prefill", *hooks), settings)
+
 
 _KIMI = Model(
     shape="6 KDA layers of 12 heads and 2 latent-attention layers",
@@ -72,14 +78,31 @@ _KIMI = Model(
         )
     ),
     variants={
-        "decode": Variant(1024, ("kda.decode",)),
-        "snapshots": Variant(1024, ("kda.verify", "kda.commit_snapshots"), _CHAINS),
-        "ring": Variant(1024, ("kda.verify", "kda.commit_ring"), _CHAINS | dict(enable_linear_replayssm_spec=True)),
+        "decode": _linear("kda", "kda.decode"),
+        "snapshots": _linear("kda", "kda.verify", "kda.commit_snapshots", **_CHAINS),
+        "ring": _linear("kda", "kda.verify", "kda.commit_ring", **_CHAINS, enable_linear_replayssm_spec=True),
+        "trees": _linear("kda", "kda.verify", "kda.commit_snapshots", **_TREES),
     },
     prompts=(5, 250, 700, 1001),
     checks=("broken",),
     settings=dict(max_mamba_cache_size=8 * max(BATCHES)),
     without_fa3=dict(attention_backend="triton"),
+)
+
+_QWEN = dataclasses.replace(
+    _KIMI,
+    shape="6 gated delta nets of 32 value heads and 16 key heads, and 2 attention layers",
+    config=_COMMON
+    | dict(architectures=["Qwen3_5ForCausalLM"], model_type="qwen3_5_text", num_hidden_layers=8)
+    | dict(num_attention_heads=8, num_key_value_heads=1, head_dim=256, full_attention_interval=4)
+    | dict(linear_num_key_heads=16, linear_num_value_heads=32, linear_key_head_dim=128, linear_value_head_dim=128)
+    | dict(linear_conv_kernel_dim=4, partial_rotary_factor=0.25)
+    | dict(rope_parameters=dict(rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25)),
+    variants={
+        "decode": _linear("gdn", "gdn.decode"),
+        "chains": _linear("gdn", "gdn.verify", "gdn.commit_ring", **_CHAINS),
+        "trees": _linear("gdn", "gdn.verify", "kda.commit_snapshots", **_TREES),
+    },
 )
 
 _MINIMAX = Model(
@@ -174,6 +197,7 @@ def _sparse_latent_model(index_heads: int, **config: Any) -> Model:
 
 MODELS = {
     "kimi-linear": _KIMI,
+    "qwen3.5": _QWEN,
     "minimax-m3": _MINIMAX,
     "deepseek-v4.1": _V41,
     "deepseek-v4": _V4,

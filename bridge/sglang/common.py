@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ class Server:
     """In a prefill batch."""
     most_tokens: int
     """In the cache."""
+    prefill: Callable[[int, int], None]
+    """Runs the whole model on so many requests of so many tokens each, which are all padding."""
 
     def backend(self, class_name: str) -> Any:
         """The back end that is of this class, or None."""

@@ -1,12 +1,13 @@
 """SGLang's two fused KDA verify kernels, and its two ways to commit. The plugin hooks only the latter."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import require
+from pallas_kernels.bridge.hooks import kind_of, require
 from pallas_kernels.bridge.sglang.common import KERNELS
 from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState, KdaWeights
 
@@ -36,6 +37,11 @@ def _require_usual_scale(scale: float | None) -> None:
 def _commit(pools: Any, scratch: Any, slots: Tensor, accepted: Tensor, **rest: Any) -> None:
     require(len(pools.conv) == 1, "one convolution")
     api.kda_commit(KdaState(pools.temporal, pools.conv[0]), scratch, slots, accepted, **rest, **KERNELS)
+
+
+def commit_kind(pools: Any = None, *args: Any, **kwargs: Any) -> Hashable:
+    pools = kwargs.get("spec_state", kwargs.get("mamba_caches", pools))
+    return kind_of(pools.temporal, *pools.conv, *args, **kwargs)
 
 
 # fmt: off

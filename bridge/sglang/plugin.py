@@ -35,7 +35,7 @@ def _parameters(function: Callable[..., Any]) -> list[tuple[Any, ...]]:
 
 def _mismatch(family: families.Family) -> str | None:
     """Why SGLang's functions are not those that the family's adapters were written for."""
-    for target, hook in family.hooks.items():
+    for target, hook in family.targets:
         try:
             if _parameters(pkgutil.resolve_name(target)) != _parameters(hook.adapter):
                 return f"{target} has another signature"
@@ -70,7 +70,7 @@ class Plugin:
         return f"the kernels have never been timed on {target.device.name}; name families in {SETTING} to use them"
 
     def _around(self, hook: Hook, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (hook.covers and not hook.covers(*args, **kwargs)):
             return original(*args, **kwargs)
         if self.obstacle:
             return hook.hand_back(self.obstacle, original, *args, **kwargs)
@@ -81,10 +81,9 @@ class Plugin:
         """SGLang applies the hooks once every plugin has registered its own."""
         registry = importlib.import_module("sglang.srt.plugins.hook_registry")
         add, kinds = registry.HookRegistry.register, registry.HookType
-        for family in self.hooked.values():
-            for target, hook in family.hooks.items():
-                self.originals[target] = pkgutil.resolve_name(target)
-                add(target, functools.partial(self._around, hook), kinds.AROUND)
+        for target, hook in dict.fromkeys(x for family in self.hooked.values() for x in family.targets):
+            self.originals[target] = pkgutil.resolve_name(target)
+            add(target, functools.partial(self._around, hook), kinds.AROUND)
         add(f"{_SCHEDULER}.get_init_info", self.get_ready, kinds.BEFORE)
         add(f"{_SCHEDULER}.get_internal_state", self._add_report, kinds.AFTER)
 
@@ -119,7 +118,7 @@ class Plugin:
             attempt("batches beyond the graphs", lambda: warming.step_beyond_the_graphs(scheduler))
 
     def report(self) -> dict[str, Any]:
-        hooks = {hook.name: hook for family in self.hooked.values() for hook in family.hooks.values()}
+        hooks = {hook.name: hook for family in self.hooked.values() for hook in family.hooks}
         return dict(
             calls={name: hook.tally for name, hook in hooks.items() if hook.served or hook.handed_back},
             left_out=self.left_out,

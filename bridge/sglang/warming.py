@@ -1,5 +1,7 @@
 """Compiles, before the server reports ready, what its graphs have not compiled already."""
 
+import functools
+import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,15 @@ def _with_inner(backend: Any) -> Iterator[Any]:
         yield from _with_inner(inner)
 
 
+def _prefill(runner: Any, requests: int, tokens: int) -> None:
+    eager, modes = runner.eager_runner, pkgutil.resolve_name("sglang.srt.model_executor.forward_mode:ForwardMode")
+    with torch.inference_mode():
+        buffers = eager._alloc_dummy_decode_buffers(requests, num_tokens_per_req=tokens, allocate_logits_buffer=False)
+        eager._dummy_run(
+            requests, forward_mode_override=modes.EXTEND, buffers=buffers, extend_num_tokens_per_req=tokens
+        )
+
+
 def describe(scheduler: Any) -> Server:
     runner = scheduler.tp_worker.model_runner
     table = runner.req_to_token_pool.req_to_token
@@ -27,6 +38,7 @@ def describe(scheduler: Any) -> Server:
         most_requests=scheduler.max_running_requests,
         most_rows=scheduler.chunked_prefill_size or max(scheduler.max_prefill_tokens, table.shape[1]),
         most_tokens=scheduler.max_total_num_tokens,
+        prefill=functools.partial(_prefill, runner),
     )
 
 

@@ -105,7 +105,7 @@ def launch_commit(launcher: Launcher, call: Commit[Buffer], out: None) -> None:
     if not (count := call.slots.shape[0]):
         return
     layouts.check_pools(state=state, scratch=scratch)
-    layers, heads = state.conv.shape[0] if pools.has_layers(state) else 1, layouts.check_state(state, None)
+    layers, heads = state.conv.shape[0] if pools.has_layers(state) else 1, layouts.heads_in(state)
     steps = call.parents.shape[1] if call.parents else layouts.held(scratch)
     chosen = config.for_commit(launcher.device, _for_tuning(launcher, count) * layers * heads.values, _kind(scratch))
     rows = (x and Indices.of(x) for x in (call.scratch_rows, call.ring_rows))

@@ -37,10 +37,14 @@ def check_state(state: KdaState[Buffer], heads: Heads | None, columns: int = win
     """Returns the heads, which by default the state tells."""
     checks.record("state", state, KdaState)
     shape = "slots", heads.values if heads else "heads", DIM, DIM
-    *lead, values, _, _ = _pool("state.recurrent", state.recurrent, checks.WIDEST_FIRST, *shape)
+    lead = _pool("state.recurrent", state.recurrent, checks.WIDEST_FIRST, *shape)[:-3]
     window = _window(state.conv, heads.channels if heads else "channels", columns)
-    conv = checks.array("state.conv", state.conv, checks.FLOATS, *lead, *window)
-    return heads or Heads.of("state.conv", max(conv.shape[-2:]), values)
+    checks.array("state.conv", state.conv, checks.FLOATS, *lead, *window)
+    return heads or heads_in(state)
+
+
+def heads_in(state: KdaState[Buffer]) -> Heads:
+    return Heads.of("state.conv", max(state.conv.shape[-2:]), state.recurrent.shape[-3])
 
 
 def held(scratch: KdaScratch[Buffer]) -> int:

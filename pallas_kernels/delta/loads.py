@@ -11,7 +11,7 @@ the CTA is in flight at once.
 
 import dataclasses
 
-from pallas_kernels.delta import convolution
+from pallas_kernels.delta import convolution, recurrence
 from pallas_kernels.delta.config import DIM
 from pallas_kernels.delta.convolution import Fetched
 from pallas_kernels.delta.drafts import Drafts
@@ -79,6 +79,10 @@ class Worker:
         self.channel = inputs.heads.first_channel(self.role, head) + CHANNELS * self.lane
         self.owns = self.convolves & inputs.heads.owns(self.role, head)
         self.bias_index = head * DIM + CHANNELS * self.lane if inputs.gate.per_channel else head
+
+    @property
+    def staged(self) -> recurrence.Staged:
+        return recurrence.Staged(self.cta.shared.tokens, self.inputs.gate.per_channel)
 
     def prefetch_weights(self) -> None:
         weights = self.inputs.weights

@@ -78,10 +78,6 @@ class Place:
         self.share = recurrence.Share.of(config, operands.state.recurrent.dtype, self.part, cta.thread)
         self.worker = Worker(cta, inputs, self.head)
 
-    @property
-    def staged(self) -> recurrence.Staged:
-        return recurrence.Staged(self.worker.cta.shared.tokens, self.operands.inputs.gate.per_channel)
-
     def recorder(self, drafts: Drafts) -> Recorder:
         return Recorder(drafts.count, self.config.parts, self.part)
 

@@ -90,7 +90,7 @@ def delta_step(cta: Cta, *, operands: Operands, writes_window: bool, config: Con
         # Run them through the state.
         if config.chunked:
             count = drafts.count
-            chunk.write_outputs(cta, place.staged, inputs.tokens, count, lambda s: s - 1, pooled.matrix, pooled.live)
+            chunk.write_outputs(cta, worker.staged, inputs.tokens, count, lambda s: s - 1, pooled.matrix, pooled.live)
         else:
             fetched = fetched or share.fetch(mine, pooled.live)
             lanes.sync_cta()  # The tokens are staged.
@@ -128,9 +128,9 @@ def _recur(place: Place, pooled: Pooled, rows: Rows, tokens: Value) -> Rows:
     share, outputs = place.share, place.worker.cta.shared.outputs
 
     def take(token: Value, before: _Progress) -> _Progress:
-        rows = share.advance(before.rows, place.staged, token)
+        rows = share.advance(before.rows, place.worker.staged, token)
         place.keep(pooled, token, rows)
-        terms = share.query(rows, place.staged[token])
+        terms = share.query(rows, place.worker.staged[token])
         share.write_outputs(before.terms, outputs + (token - 1) * DIM, token > 0)
         return _Progress(rows, terms)
 

@@ -101,5 +101,4 @@ class Run:
         record("beta", self.first + lane, beta, scalars.exist)
 
     def _put(self, token: Value, index: Value, values: Floats, where: Value = True) -> None:
-        staged = recurrence.Staged(self.worker.cta.shared.tokens, self.worker.inputs.gate.per_channel)
-        staged[token].store(index, *values.words, where=where & (token < self.recorder.count))
+        self.worker.staged[token].store(index, *values.words, where=where & (token < self.recorder.count))

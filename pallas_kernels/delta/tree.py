@@ -47,7 +47,8 @@ def delta_tree(cta: Cta, *, operands: Operands, parents: Global | None, config: 
         place.share.prefetch(pooled.matrix, pooled.live)
         _stage(place, pooled, mine, tree)
         if config.chunked:
-            chunk.write_outputs(cta, place.staged, inputs.tokens, mine.count, tree.parent, pooled.matrix, pooled.live)
+            staged = place.worker.staged
+            chunk.write_outputs(cta, staged, inputs.tokens, mine.count, tree.parent, pooled.matrix, pooled.live)
         else:
             fetched = place.share.fetch(place.share.within(pooled.matrix), pooled.live)
             lanes.sync_cta()  # The tokens are staged.
@@ -88,7 +89,7 @@ def _stage(place: Place, pooled: Pooled, mine: Drafts, tree: Tree) -> None:
 
 def _run_paths(place: Place, pooled: Pooled, tree: Tree, count: Value, committed: Rows) -> None:
     """Going down from the last node, one that no path has passed yet is a leaf."""
-    share, staged = place.share, place.staged
+    share, staged = place.share, place.worker.staged
 
     def record(node: Value, rows: Rows) -> None:
         place.keep(pooled, node, rows)

@@ -7,11 +7,15 @@ from bench.models import audit, compare, meter, report
 
 
 def answer(tokens, shift=0.0):
-    return dict(tokens=tokens, best=[{token: -1 + shift, 99: -2 + shift} for token in tokens], steps=len(tokens))
+    best = [{token: -1 + shift, 99: -2 + shift} for token in tokens]
+    return dict(tokens=tokens, best=best, steps=len(tokens), cached=64)
 
 
 def kimi(on=None, broken=None, **plugin):
-    plugin = dict(calls={"kda.decode": dict(served=3, handed_back={})}, kernels=1, compiled_in_traffic=0) | plugin
+    calls = {f"kda.{phase}": dict(served=3, handed_back={}) for phase in ("prefill", "decode")} | plugin.pop(
+        "calls", {}
+    )
+    plugin = dict(calls=calls, kernels=1, compiled_in_traffic=0) | plugin
     answers = dict(off=answer([1, 2]), on=on or answer([1, 2], 0.01), broken=broken or answer([1, 3]))
     kernels = {mode: {"step-1": {"shared": 5, mode: us}} for mode, us in dict(off=4, on=1, broken=1).items()}
     results = {
@@ -32,7 +36,8 @@ def test_a_good_run_has_no_fault():
         (kimi(on=answer([1, 3])), "the outputs differ"),
         (kimi(on=answer([1, 2], float("nan"))), "the outputs differ"),
         (kimi(broken=answer([1, 2])), "a planted fault went unnoticed"),
-        (kimi(calls={}), "kda.decode served nothing"),
+        (kimi(calls={"kda.decode": dict(served=0, handed_back={})}), "kda.decode served nothing"),
+        (kimi() | dict(cached_tokens=0), "no prompt went on from the prefix cache"),
         (kimi(calls={"kda.decode": dict(served=1, handed_back={"why": 1})}), "kda.decode handed back {'why': 1}"),
         (kimi(compiled_in_traffic=2), "2 kernels were compiled in traffic"),
         (kimi() | dict(audit={"topk.paged picks": [990, 1000]}), "only 990 of 1000 topk.paged picks agree"),

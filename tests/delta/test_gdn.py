@@ -1,5 +1,8 @@
 """Decode, verify and commit of gated delta nets: grouped heads, one decay a head, and SGLang's windows."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 import torch
@@ -113,3 +116,18 @@ def test_a_bad_argument_is_named(name, change, message):
     x = layer.arguments([3, 0], 2, 3) | dict(scratch=layer.scratch(3, ring=True))
     with pytest.raises(ValueError, match=message):
         REFERENCE.gdn_verify(**x | {name: change(x[name])})
+
+
+@pytest.mark.parametrize(("gate", "key_heads", "layers"), [("gdn", 2, None), ("gdn", 4, 3), ("kda", None, 2)])
+def test_the_pools_that_we_make_fit_the_ops(gate, key_heads, layers):
+    pools, each = pk.DeltaPools(4, key_heads, layers, np.float16, BF16), [128] * (gate == "kda")
+    inputs = (np.zeros((2, 5, *shape), np.float16) for shape in ([pools.channels], [4, *each], [4]))
+    weights = pk.KdaWeights(np.zeros((pools.channels, 4), BF16), np.zeros(4, BF16), np.zeros([4, *each], BF16).ravel())
+    given = *inputs, weights, pools.state(3), ints(0, 2)
+    for scratch in pools.snapshots(2, 5), pools.ring(3, 5):
+        verify = functools.partial(getattr(pk, f"{gate}_verify"), layer=layers and 1)
+        assert jax.eval_shape(verify, *given, scratch)[0].shape == (2, 5, 4, 128)
+    with pytest.raises(ValueError, match="key_heads must divide the 4 heads"):
+        pk.DeltaPools(4, 3)
+    with pytest.raises(ValueError, match="tokens"):
+        pools.ring(3, 65)

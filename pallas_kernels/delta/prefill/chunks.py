@@ -44,6 +44,11 @@ class Chunks[A]:
     used: A
 
 
+def vector_rows(per_channel: bool) -> int:
+    """Of an entry of `Chunks.vectors`."""
+    return KEYS_TO_END + CHUNK * per_channel
+
+
 def count(rows: int, requests: int) -> int:
     return rows // CHUNK + requests
 

@@ -35,9 +35,9 @@ class States:
 
 
 def _allocate(launcher: Launcher, source: Source, count: int) -> Chunks[Buffer]:
-    by_key, by_head = count * prepare.units(source), count * source.heads.values
+    by_key, by_head = count * source.units, count * source.heads.values
     return Chunks(
-        vectors=launcher.empty((by_key, (2 + source.gates.per_channel) * CHUNK, DIM), source.dtype),
+        vectors=launcher.empty((by_key, chunks.vector_rows(source.gates.per_channel), DIM), source.dtype),
         values=launcher.empty((by_head, CHUNK, DIM), source.dtype),
         products=launcher.empty((by_key, 2 * CHUNK, CHUNK), "float16"),
         gates=launcher.empty((by_head, chunks.GATE_WORDS), "float32"),
@@ -50,7 +50,7 @@ def launch(
 ) -> None:
     checks.tileable("out", out)
     count, heads, per_channel = chunks.count(out.shape[0], requests), source.heads.values, source.gates.per_channel
-    scratch, group = _allocate(launcher, source, count), heads // prepare.units(source)
+    scratch, group = _allocate(launcher, source, count), source.group
     mixers, ctas = launcher.empty((count * heads, 2 * CHUNK, CHUNK), source.dtype), launcher.device.multiprocessors
     launcher.per_thread(
         bind(prepare.prepare_chunks, source=source, sequences=sequences, scratch=scratch, out=out, ctas=ctas),

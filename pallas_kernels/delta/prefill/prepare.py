@@ -38,12 +38,7 @@ _PITCH = DIM // 2 + 16
 
 
 def shared_words(per_channel: bool) -> dict[str, int]:
-    return {"operands": (2 + per_channel) * CHUNK * _PITCH} | (decays.SHARED_WORDS if per_channel else {})
-
-
-def units(source: Source) -> int:
-    """A chunk's parts that teams take. A decay by channel gives every head keys of its own."""
-    return source.heads.values if source.gates.per_channel else source.heads.keys
+    return {"operands": chunks.vector_rows(per_channel) * _PITCH} | (decays.SHARED_WORDS if per_channel else {})
 
 
 def prepare_chunks(
@@ -58,9 +53,8 @@ def prepare_chunks(
 def _prepare(
     team: Team, unit: Value, source: Source, sequences: Sequences, scratch: Chunks[Global], out: Global
 ) -> None:
-    chunk, warp, lane = lanes.divide(unit, units(source)), team.warp, team.thread & 31
-    group = source.heads.values // units(source)
-    head = (unit - chunk * units(source)) * group
+    chunk, warp, lane, group = lanes.divide(unit, source.units), team.warp, team.thread & 31, source.group
+    head = (unit - chunk * source.units) * group
     sequence = sequences.read(sequences.find(chunk, lane))
     first = (chunk - sequence.first_chunk) * CHUNK
     has_rows = lanes.below(first, sequence.own.length)

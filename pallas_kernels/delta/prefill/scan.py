@@ -46,7 +46,7 @@ PARTS = DIM // ROWS
 
 def shared(dtype: np.dtype, per_channel: bool) -> dict[str, object]:
     return dict(
-        vectors=tiles.operand((_STAGES, (2 + per_channel) * CHUNK, DIM), dtype),
+        vectors=tiles.operand((_STAGES, chunks.vector_rows(per_channel), DIM), dtype),
         values=tiles.operand((_STAGES, CHUNK, ROWS), dtype),
         mixers=tiles.operand((_STAGES, 2 * CHUNK, CHUNK), dtype),
         outputs=tiles.Rows((CHUNK, ROWS), dtype),

@@ -75,6 +75,16 @@ class Source:
     def dtype(self) -> np.dtype:
         return (self.vectors.qkv if isinstance(self.vectors, Projections) else self.vectors[0]).dtype
 
+    @property
+    def units(self) -> int:
+        """A chunk's parts that have keys of their own. A decay by channel gives them to every head."""
+        return self.heads.values if self.gates.per_channel else self.heads.keys
+
+    @property
+    def group(self) -> int:
+        """The heads of v in each."""
+        return self.heads.values // self.units
+
 
 @dataclasses.dataclass(frozen=True)
 class Reader:

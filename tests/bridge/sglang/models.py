@@ -13,64 +13,11 @@ from bench.models import audit, compare
 from bench.models.shapes import MODELS
 from pallas_kernels.bridge import sglang as adapters
 from pallas_kernels.bridge.hooks import Hook
+from tests.bridge.sglang import linear
 from tests.bridge.sglang.server import Server, sglang
 from tests.bridge.sglang.support import Replayed
 from tests.fp8 import support as fp8_support
 from tests.support import tensors
-
-
-def assert_close(got, want, tolerance):
-    assert got.shape == want.shape and (got.float() - want.float()).norm() <= tolerance * want.float().norm()
-
-
-def _kimi(variant):
-    """Two heads give the projection's rows a pitch of 1,026, which is no multiple of 16 bytes."""
-    layers = dict(kda_layers=[1], full_attn_layers=[2], head_dim=128, num_heads=2, short_conv_kernel_size=4)
-    config = dict(num_hidden_layers=2, linear_attn_config=layers)
-    server = Server("kimi-linear", variant, "kda", config, attention_backend="triton", disable_radix_cache=True)
-    backend, (layer,) = server.runner.attn_backend, server.modules("KimiDeltaAttention")
-    server.runner.req_to_token_pool.req_index_to_mamba_index_mapping[1:4] = torch.tensor([3, 1, 2])
-    pools = backend.linear_attn_backend.state_pool.mamba_cache
-    start = [x.normal_().clone() for x in (pools.temporal, pools.conv[0])]
-    inputs = torch.randn(8, 256, dtype=torch.bfloat16)
-
-    def attend(batch):
-        qkv, beta, gate, _ = layer.forward_qkvbfg_fused(inputs[: len(batch.positions)])
-        assert qkv.stride(0) % 8
-        return layer.attn(batch, mixed_qkv=qkv, a=gate, b=beta[None])
-
-    def decode():
-        with server.batch("DECODE", [2, 1], [9, 20], [1, 1]) as batch:
-            return attend(batch)
-
-    def verify_and_commit():
-        with server.batch("TARGET_VERIFY", [2, 1], [9, 20], [4, 4]) as batch:
-            out = attend(batch)
-            backend.update_mamba_state_after_mtp_verify(torch.tensor([3, 1]), None, None, server.runner.model)
-        return out
-
-    def run(step):
-        states = [x.copy_(y) for x, y in zip((pools.temporal, pools.conv[0]), start, strict=True)]
-        return step(), *(x.clone() for x in states)
-
-    for step in (decode, verify_and_commit):
-        got = run(step)
-        with server.without_plugin():
-            want = run(step)
-        assert not torch.equal(want[1], start[0]) and torch.equal(got[2], want[2])
-        assert_close(got[0], want[0], 1e-2)
-        assert_close(got[1], want[1], 1e-2)
-    assert server.served() == {"kda.decode": 1, "kda.verify": 1, f"kda.commit_{variant}": 1}
-    with server.needing_no_new_kernel():
-        backend.update_mamba_state_after_mtp_verify(torch.tensor([0]), None, None, server.runner.model)
-
-
-def kimi_snapshots():
-    _kimi("snapshots")
-
-
-def kimi_ring():
-    _kimi("ring")
 
 
 class Selected(Exception):
@@ -291,4 +238,4 @@ def deepseek_v32():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    globals()[sys.argv[1]]()
+    (globals() | vars(linear))[sys.argv[1]]()

@@ -39,7 +39,7 @@ def _allow_a_cpu():
     rope.get_rope_cpu = lambda *args: rope.get_rope(*args[:-1])
     sglang("layers.rotary_embedding.base")._is_cpu = True
     sglang("layers.rotary_embedding.rope_variant").get_device = lambda: "cpu"
-    warming.step_beyond_the_graphs = lambda scheduler: None  # A whole step needs those kernels too.
+    warming.step_beyond_the_graphs = warming._prefill = lambda *_: None  # A whole step needs those kernels too.
 
 
 def _mend_tritons_interpreter():
@@ -90,10 +90,13 @@ class Server:
         assert all(x["handed_back"].keys() <= {"a test"} for x in calls.values()), calls
         return {name: x["served"] for name, x in calls.items()}
 
+    def pretending_cuda(self):
+        """SGLang's Triton launchers insist on CUDA tensors."""
+        return mock.patch.object(torch.Tensor, "is_cuda", True)
+
     @contextlib.contextmanager
     def without_plugin(self):
-        """SGLang's Triton launchers insist on CUDA tensors."""
-        with mock.patch.object(self.plugin, "obstacle", "a test"), mock.patch.object(torch.Tensor, "is_cuda", True):
+        with mock.patch.object(self.plugin, "obstacle", "a test"), self.pretending_cuda():
             yield
 
     @contextlib.contextmanager
@@ -103,7 +106,7 @@ class Server:
         assert used and used <= self._warm, [x.description for x in used - self._warm]
 
     @contextlib.contextmanager
-    def batch(self, mode, requests, contexts, counts):
+    def batch(self, mode, requests, contexts, counts, prepare=lambda batch: None):
         """Each request has `counts` new tokens, the last of `contexts`. Those of "TARGET_VERIFY" are drafts."""
         requests, ends, new = map(torch.tensor, (requests, contexts, counts))
         positions = torch.cat([torch.arange(end - n, end) for end, n in zip(contexts, counts, strict=True)])
@@ -130,6 +133,7 @@ class Server:
             spec_algorithm=self.runner.spec_algorithm,
             **fields,
         )
+        prepare(batch)
         self.runner.runner_ids.bind_runner_slots(batch)
         self.runner.attn_backend.init_forward_metadata(batch)
         contexts = sglang("model_executor.forward_context")

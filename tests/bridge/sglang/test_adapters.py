@@ -4,22 +4,24 @@ import importlib.util
 import pkgutil
 from types import SimpleNamespace
 
+import hypothesis
 import jax
 import numpy as np
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from bench.models import stand_ins
 from pallas_kernels.blocks import split
 from pallas_kernels.bridge import sglang as adapters
-from pallas_kernels.bridge.sglang import families
+from pallas_kernels.bridge.sglang import delta_batches, families
 from tests.bridge.sglang.support import SCENARIOS, kda_cute
 from tests.support import arrays, assert_same
 
 pytestmark = pytest.mark.usefixtures("kernels")
 OURS = SimpleNamespace(**vars(adapters), plan_topk_v2=lambda lengths: None)
 _ATTENTION, _POOLED = "sglang.kernels.ops.attention", "sglang.srt.layers.attention.dsa.kpool_fp8_index"
-PATHS = {hook.adapter.__name__: path for x in families.make().values() for path, hook in x.hooks.items()} | {
+PATHS = {hook.adapter.__name__: path for x in families.make().values() for path, hook in x.targets} | {
     "plan_topk_v2": f"{_ATTENTION}.dsv4.topk.plan_topk_v2",
     "topk_from_pooled_history_logits": f"{_POOLED}.topk_from_pooled_history_logits",
     "fused_kda_decode_mtp_dspark": f"{_ATTENTION}.kda_decode_mtp.fused_kda_decode_mtp_dspark",
@@ -47,11 +49,16 @@ def test_an_adapter_matches_the_reference(scenario):
     assert_agree(scenario, call(), want)
 
 
-def test_the_plugin_leaves_a_gated_delta_nets_commit_to_sglang():
-    pools = SimpleNamespace(temporal=torch.zeros(1, 2, 2, 128, 128), conv=[torch.zeros(1, 2, 512, 3)])
-    (hook,) = (x for x in families.make()["kda"].hooks.values() if x.name == "kda.commit_snapshots")
-    assert hook(lambda *_: "its own", pools, *[None] * 4) == "its own"
-    assert hook.handed_back == {"pallas-kernels needs KDA's pools": 1}
+@hypothesis.given(st.lists(st.integers(0, 63), max_size=63), st.booleans())
+def test_parents_follow_from_sglangs_links(draws, is_flat):
+    tree = [-1, *(0 if is_flat else x % (i + 1) for i, x in enumerate(draws))]
+
+    def first_after(node, parent):
+        return next((i for i in range(node + 1, len(tree)) if tree[i] == parent), -1)
+
+    children, siblings = [first_after(i, i) for i in range(len(tree))], list(map(first_after, range(len(tree)), tree))
+    got = delta_batches.parents_from_links(torch.tensor([children]).int(), torch.tensor([siblings]).int())
+    assert got[0, 1:].tolist() == tree[1:]
 
 
 class Sglang:

@@ -22,7 +22,8 @@ WRITER = "sglang.kernels.ops.attention.dsv4.fp4_indexer_rope.index_k_norm_rope_p
 
 
 @pytest.mark.parametrize(
-    "check", ["kimi_snapshots", "kimi_ring", "minimax", "deepseek_v41", "deepseek_v4", "deepseek_v32"]
+    "check",
+    ["kimi_trees", "kimi_ring", "qwen_chains", "qwen_trees", "minimax", "deepseek_v41", "deepseek_v4", "deepseek_v32"],
 )
 def test_under_the_real_scheduler(check):
     printed = run_python("-m", "tests.bridge.sglang.models", check, TRITON_INTERPRET="1")
@@ -47,7 +48,7 @@ def call_the_writer(registered):
 
 def test_every_family_is_hooked(registered):
     assert not plugin.register().left_out
-    assert registered.keys() >= {target for family in families.make().values() for target in family.hooks}
+    assert registered.keys() >= {target for family in families.make().values() for target, _ in family.targets}
 
 
 @pytest.mark.parametrize("name", ["make_full_topk_indexer", "make_candidate_indexer"])

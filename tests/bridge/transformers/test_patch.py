@@ -1,5 +1,6 @@
 """`patch(model)` on Transformers' own models, against the same models unpatched."""
 
+import copy
 import importlib.metadata
 
 import pytest
@@ -63,6 +64,21 @@ def test_generate_gives_the_models_own_scores(kind):
         assert tuple(sorted(name for name, x in patched.calls.items() if x["served"])) == SERVED_BY[kind]
         reasons = {reason for x in patched.calls.values() for reason in x["handed_back"]}
         assert all("needs several tokens" in x for x in reasons)
+
+
+@pytest.mark.parametrize("kind", [x for x in MODELS if {"kda", "gdn"} & {*SERVED_BY[x]} and (ON_GPU or x not in ALIKE)])
+def test_linear_attention_is_about_as_near_to_float32_as_the_models_own(kind):
+    model, exact = make(kind), Steering()
+    exact.generate(copy.deepcopy(model).float(), prompts())
+
+    def distance():
+        """The median, since a token that is routed to other experts is far off either way."""
+        (follower := Steering(exact)).generate(model, prompts())
+        return (torch.cat(follower.scores) - torch.cat(exact.scores)).abs().median()
+
+    own = distance()
+    patch(model)
+    assert 0 < distance() < 1.5 * own
 
 
 @pytest.mark.parametrize(
