@@ -69,8 +69,10 @@ class Plugin:
             return None
         return f"the kernels have never been timed on {target.device.name}; name families in {SETTING} to use them"
 
-    def _around(self, hook: Hook, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (hook.covers and not hook.covers(*args, **kwargs)):
+    def _around(self, hooks: list[Hook], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        if (hook := next((x for x in hooks if not x.covers or x.covers(*args, **kwargs)), None)) is None:
             return original(*args, **kwargs)
         if self.obstacle:
             return hook.hand_back(self.obstacle, original, *args, **kwargs)
@@ -81,9 +83,12 @@ class Plugin:
         """SGLang applies the hooks once every plugin has registered its own."""
         registry = importlib.import_module("sglang.srt.plugins.hook_registry")
         add, kinds = registry.HookRegistry.register, registry.HookType
-        for target, hook in dict.fromkeys(x for family in self.hooked.values() for x in family.targets):
+        by_target: dict[str, list[Hook]] = {}
+        for target, hook in (x for family in self.hooked.values() for x in family.targets):
+            by_target.setdefault(target, []).append(hook)
+        for target, hooks in by_target.items():
             self.originals[target] = pkgutil.resolve_name(target)
-            add(target, functools.partial(self._around, hook), kinds.AROUND)
+            add(target, functools.partial(self._around, hooks), kinds.AROUND)
         add(f"{_SCHEDULER}.get_init_info", self.get_ready, kinds.BEFORE)
         add(f"{_SCHEDULER}.get_internal_state", self._add_report, kinds.AFTER)
 

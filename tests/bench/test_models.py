@@ -12,9 +12,8 @@ def answer(tokens, shift=0.0):
 
 
 def kimi(on=None, broken=None, **plugin):
-    calls = {f"kda.{phase}": dict(served=3, handed_back={}) for phase in ("prefill", "decode")} | plugin.pop(
-        "calls", {}
-    )
+    calls = {f"kda.{phase}": dict(served=3, handed_back={}) for phase in ("prefill", "decode")}
+    calls |= plugin.pop("calls", {})
     plugin = dict(calls=calls, kernels=1, compiled_in_traffic=0) | plugin
     answers = dict(off=answer([1, 2]), on=on or answer([1, 2], 0.01), broken=broken or answer([1, 3]))
     kernels = {mode: {"step-1": {"shared": 5, mode: us}} for mode, us in dict(off=4, on=1, broken=1).items()}

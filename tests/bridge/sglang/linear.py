@@ -95,11 +95,10 @@ class Layers:
             if in_graph:
                 module = "gdn_prefill_graph:GDN" if "GDN" in type(self.backend).__name__ else "kda_prefill_graph:KDA"
                 sizes = dict(num_tokens=72, max_seqs_cap=3, cache_index_dtype=torch.int32)
-                tables = sglang(f"layers.attention.linear.{module}PrefillGraphMetadata")
+                kind = sglang(f"layers.attention.linear.{module}PrefillGraphMetadata")
+                tables = kind.allocate(track=True, device="cpu", **sizes)
                 with mock.patch.object(torch.Tensor, "pin_memory", lambda x: x):
-                    self.backend.refresh_prefill_graph_metadata(
-                        tables.allocate(track=True, device="cpu", **sizes), batch
-                    )
+                    self.backend.refresh_prefill_graph_metadata(tables, batch)
             return self.attend(batch)
 
     @torch.no_grad()
