@@ -23,7 +23,7 @@ def _normal(dtype: torch.dtype, *shape: int, std: float = 1) -> torch.Tensor:
 
 
 def layer(family: str, dtype: str, heads: int, requests: int, *lead: int) -> SimpleNamespace:
-    """Shuffled slots in a pool with one spare. `given` has the arguments that every phase takes."""
+    """Shuffled slots, but for 0, which SGLang keeps for padding. `given` has the arguments that every phase takes."""
     is_kda, keys = family == "kda", key_heads(family, heads)
     channels, each, kind = (2 * keys + heads) * 128, [128] * is_kda, _F32 if is_kda else _BF16
     bias = _normal(kind, heads, *each).flatten() - 3
@@ -33,7 +33,7 @@ def layer(family: str, dtype: str, heads: int, requests: int, *lead: int) -> Sim
     x.weights = pk.KdaWeights(_normal(kind, channels, 4, std=0.5), _normal(_F32, heads, std=0.3), bias)
     matrices = _normal(getattr(torch, dtype), requests + 1, heads, 128, 128, std=0.1)
     x.state = pk.KdaState(matrices, _normal(_BF16, requests + 1, *x.window))
-    x.slots = torch.randperm(requests + 1, device="cuda")[:requests].int()
+    x.slots = 1 + torch.randperm(requests, device="cuda").int()
     x.bound = dict(lower_bound=LOWER_BOUND) if is_kda else {}
     return x
 

@@ -131,7 +131,9 @@ def _chain(state: str, heads: int, tokens: int, batch: int, has_ring: bool) -> C
         return x
 
     least_bytes = _bytes("gdn", state, heads, tokens, batch, 1 if has_ring else 1 + tokens)
-    others: dict[str, Call] = {"sglang, tuples": _peer_tuples} if has_ring else {_FLASHINFER: _flashinfer}
+    others: dict[str, Call] = {"sglang, tuples": _peer_tuples} if has_ring else {}
+    if not has_ring and state == "float32":  # On Hopper, SGLang gives FlashInfer's verify no other.
+        others[_FLASHINFER] = _flashinfer
     task = _task(least_bytes, _verify, {_PEER: lambda x: _peer_verify(x, x.scratch)} | others, has_ring)
     return make, {"gdn ring" if has_ring else "gdn step": task}
 

@@ -55,7 +55,7 @@ def _for_load(load: float, tokens: int, kind: Kind) -> Config:
         return Config(threads=256 if load <= _FULL else 128, rows=4)
     if kind == "ring":
         return Config(threads=256, rows=2) if load <= _FULL else Config(threads=fewest, rows=4, late=True)
-    if load <= _FULL or tokens <= _FEW_SNAPSHOTS:
+    if _FULL / 2 < load <= _FULL or tokens <= _FEW_SNAPSHOTS:
         return Config(threads=fewest, rows=2)
     return Config(threads=256, rows=2) if load <= _HEAVY else Config(threads=256, rows=4, late=True)
 

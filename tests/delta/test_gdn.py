@@ -123,9 +123,9 @@ def test_the_pools_that_we_make_fit_the_ops(gate, key_heads, layers):
     pools, each = pk.DeltaPools(4, key_heads, layers, np.float16, BF16), [128] * (gate == "kda")
     inputs = (np.zeros((2, 5, *shape), np.float16) for shape in ([pools.channels], [4, *each], [4]))
     weights = pk.KdaWeights(np.zeros((pools.channels, 4), BF16), np.zeros(4, BF16), np.zeros([4, *each], BF16).ravel())
-    given = *inputs, weights, pools.state(3), ints(0, 2)
+    given, bound = (*inputs, weights, pools.state(3), ints(0, 2)), dict(lower_bound=None) if each else {}
     for scratch in pools.snapshots(2, 5), pools.ring(3, 5):
-        verify = functools.partial(getattr(pk, f"{gate}_verify"), layer=layers and 1)
+        verify = functools.partial(getattr(pk, f"{gate}_verify"), layer=layers and 1, **bound)
         assert jax.eval_shape(verify, *given, scratch)[0].shape == (2, 5, 4, 128)
     with pytest.raises(ValueError, match="key_heads must divide the 4 heads"):
         pk.DeltaPools(4, 3)
