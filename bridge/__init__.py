@@ -6,6 +6,7 @@ Importing this starts neither a JAX back end nor a CUDA context.
 from pallas_kernels.bridge import drop_in
 from pallas_kernels.bridge.api import (
     best_candidates,
+    block_attention,
     block_scores,
     dequantize_fp4,
     expand_pooled,
@@ -28,6 +29,7 @@ from pallas_kernels.bridge.api import (
     select_blocks,
     select_dense,
     select_from_candidates,
+    sparse_attention,
     store_fp4_keys,
     store_fp8_keys,
     top_k,
@@ -70,6 +72,7 @@ __all__ = [
     "Span",
     "TokenTable",
     "best_candidates",
+    "block_attention",
     "block_scores",
     "dequantize_fp4",
     "drop_in",
@@ -94,6 +97,7 @@ __all__ = [
     "select_blocks",
     "select_dense",
     "select_from_candidates",
+    "sparse_attention",
     "store_fp4_keys",
     "store_fp8_keys",
     "to_jax",

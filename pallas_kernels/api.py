@@ -1,6 +1,7 @@
 """The public names, which the package imports from here when one is first used."""
 
 from pallas_kernels import drop_in as drop_in
+from pallas_kernels.attention.api import block_attention, sparse_attention
 from pallas_kernels.blocks.api import block_scores, local_best_blocks, merge_best_blocks, select_blocks
 from pallas_kernels.delta.shapes import DeltaPools
 from pallas_kernels.dispatch import default_implementation
@@ -55,6 +56,7 @@ __all__ = [
     "Span",
     "TokenTable",
     "best_candidates",
+    "block_attention",
     "block_scores",
     "default_implementation",
     "dequantize_fp4",
@@ -79,6 +81,7 @@ __all__ = [
     "select_blocks",
     "select_dense",
     "select_from_candidates",
+    "sparse_attention",
     "store_fp4_keys",
     "store_fp8_keys",
     "top_k",

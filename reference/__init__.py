@@ -3,6 +3,7 @@
 They take the public functions' arguments, less `implementation`, and do not check them.
 """
 
+from pallas_kernels.reference.attention import block_attention, sparse_attention
 from pallas_kernels.reference.blocks import block_scores, local_best_blocks, merge_best_blocks, select_blocks
 from pallas_kernels.reference.fp4 import dequantize_fp4
 from pallas_kernels.reference.fp8 import prepare_fp8_queries, store_fp8_keys
@@ -23,6 +24,7 @@ from pallas_kernels.reference.writer import prepare_fp4_queries, quantize_fp4, s
 
 __all__ = [
     "best_candidates",
+    "block_attention",
     "block_scores",
     "dequantize_fp4",
     "expand_pooled",
@@ -45,6 +47,7 @@ __all__ = [
     "select_blocks",
     "select_dense",
     "select_from_candidates",
+    "sparse_attention",
     "store_fp4_keys",
     "store_fp8_keys",
     "top_k",

@@ -3,6 +3,7 @@
 import numpy as np
 
 import pallas_kernels as pk
+from tests.attention import support as attention
 from tests.blocks import support as blocks_support
 from tests.delta.support import Layer
 from tests.fp8 import support as fp8_support
@@ -41,6 +42,8 @@ def every_op():
         "block_scores": vars(blocks) | dict(rank=1, world=2),
         "local_best_blocks": dict(scores=block_scores, k=2, rank=1, world=2),
         "merge_best_blocks": dict(candidates=rng.integers(0, 99, (2, 4, 2, 3, 2), np.int32)),
+        "sparse_attention": attention.latent_call(0, "scaled", 2, 4, 50)[0],
+        "block_attention": attention.block_call(0, BF16, 2, 4, 2, 2, block_size=32)[0],
         "kda_verify": kda.arguments(),
         "kda_commit": dict(state=ring.state, scratch=ring.scratch, slots=ring.slots, accepted=ints(3, 1, 2)),
         "kda_decode": kda.decode_arguments(),

@@ -166,7 +166,29 @@ def blocks(dtype, rows, heads, sources=(), **options):
     return lambda *x: function(*x, **options), q, keys, table, shaped("int32", rows)
 
 
+def latent(rows, heads, kind="bf16", **options):
+    """The paged format has a window beside its selection, as in DeepSeek-V4."""
+    q, slots = shaped("bfloat16", rows, heads, 512 if kind == "paged" else 576), shaped("int32", rows, 2048)
+    if kind != "paged":
+        cache = shaped("bfloat16", 9999, 576) if kind == "bf16" else shaped("uint8", 9999, 656)
+        return lambda *x: pk.sparse_attention(*x, scale=0.1, **options), q, cache, slots
+    call = lambda sink, *x: pk.sparse_attention(*x, scale=0.1, sink=sink, extra_cache=x[1], extra_slots=x[2])  # noqa: E731
+    return call, shaped("float32", heads), q, shaped("uint8", 99, 64, 584), slots
+
+
+def over_blocks(rows, dtype="bfloat16", heads=16):
+    table, k = pk.TokenTable(shaped("int32", 99, 32768), shaped("int64", rows)), shaped(dtype, 9999, 1, 128)
+    arrays = shaped("bfloat16", rows, heads, 128), k, k, table, shaped("int32", rows), shaped("int32", 1, rows, 16)
+    return pk.block_attention, *arrays
+
+
 CASES = {
+    "latent": latent(140, 16, return_lse=True),
+    "latent_32_heads": latent(132, 32, "scaled"),
+    "latent_many_heads": latent(140, 64),
+    "latent_with_a_window": latent(100, 128, "paged"),
+    "over_blocks_in_pairs": over_blocks(300),
+    "over_blocks": over_blocks(140, "float8_e4m3fn"),
     "scores": (pk.fp4_scores, *layer(32)),
     "scores_48_heads": (pk.fp4_scores, *layer(32, 48)),
     "scores_48_heads_by_token": (pk.fp4_scores, *layer(32, 48, tokens=True)),
@@ -240,7 +262,7 @@ EACH_KERNEL = [
     *("source", "verify", "consumer", "best_candidates", "top_k_widest", "tails", "store_few", "quantize", "queries"),
     *("blocks_of_drafts", "blocks_local_best", "blocks_merge", "kda_decode", "kda_ring", "kda_replay"),
     *("kda_chunked", "blocks_prefill", "top_k_sorted", "top_k_routing", "fp8_verify", "fp8_queries", "pooled"),
-    *("gdn_decode_wide_groups", "gdn_tree"),
+    *("gdn_decode_wide_groups", "gdn_tree", "latent", "over_blocks"),
 ]
 IN_TILES = {
     "gdn_prefill": prefill("gdn", 8, "bfloat16", tracks=True),

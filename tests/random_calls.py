@@ -11,6 +11,7 @@ import numpy as np
 
 import pallas_kernels as pk
 from pallas_kernels.op import OPS
+from tests.attention import support as attention
 from tests.delta import random_calls as delta
 from tests.fp8.support import cache_of, random_keys
 from tests.support import BF16, E4M3, E5M2, INT_MAX, candidate_lists, few_bit_rope, random_scores, vectors
@@ -295,6 +296,31 @@ def _block_inputs(d, sources=()):
     keys[..., ~seen, :] = d.rng.choice([np.nan, 448])
     rule = dict(block_size=block_size, init_blocks=d.one(0, 2), local_blocks=d.one(0, 1, 3), scale=d.one(None, 0.5))
     return dict(q=q, keys=keys, table=table, lengths=d.index(lengths), rows_per_request=each, **rule, **layer)
+
+
+def _attention(d, rows, heads, depth):
+    q, sink = d.rng.standard_normal((rows, heads, depth), F32).astype(BF16), d.rng.normal(2, 3, heads).astype(F32)
+    return dict(q=q, scale=0.1, sink=d.one(None, sink), return_lse=d.one(False, True))
+
+
+def sparse_attention(d):
+    (rows, k), kind, call = d.grid(2**17, 300, 2500), d.in_turn(attention.FORMATS[::-1]), {}
+    for prefix, width in d.one([("", k)], [("", k), ("extra_", d.size(1, 130))]):
+        call[f"{prefix}cache"], held = attention.latent_cache(d.rng, kind, 1024, d.one(2, 64))
+        call[f"{prefix}slots"] = d.index(attention.some_slots(d.rng, rows, width, 1024, d.rng.choice([0, 0.1, 0.9])))
+    return call | _attention(d, rows, d.size(4, 4 + 124 * min(8 * d.scale, 1)), held.shape[1])
+
+
+def block_attention(d):
+    size, kv_heads, capacity = d.one(16, 40, 128, 128), d.size(1, 3), d.size(100, 5000)
+    rows, count = d.grid(2**17 / size, 200, 20)
+    lengths = d.lengths(rows, capacity)
+    table, seen = d.table(np.arange(rows), lengths, capacity, 2048)
+    k, v = d.rng.standard_normal((2, 2048, kv_heads, 128), F32).astype(d.in_turn([BF16, E4M3]))
+    k[~seen] = v[~seen] = np.nan
+    blocks = d.index(d.spoil(d.rng.integers(0, capacity // size + 1, (kv_heads, rows, count)), capacity))
+    call = dict(k=k, v=v, table=table, lengths=d.index(lengths), blocks=blocks, block_size=size, value_scale=0.5)
+    return call | _attention(d, rows, kv_heads * d.one(3, 16, 16, 40), 128)
 
 
 def _place(d):

@@ -7,6 +7,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels import reference
 from pallas_kernels.op import OPS
+from tests.attention.support import assert_attends_alike
 from tests.calls import CALLS
 from tests.support import BF16, E4M3, REFERENCE, Ops, assert_same, ints, stable_top_k
 
@@ -22,6 +23,8 @@ def test_the_calls_cover_every_op():
 @pytest.mark.parametrize("name", [name for name in CALLS if OPS[name].launch and not OPS[name].architectures])
 def test_an_op_matches_its_reference(kernels, name):
     got, want = (getattr(ops, name)(**CALLS[name]) for ops in (Ops("torch"), REFERENCE))
+    if name.endswith("attention"):
+        return assert_attends_alike(got, want)
     if not name.startswith(("kda", "gdn")):
         return assert_same(got, want)
     for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):

@@ -31,7 +31,8 @@ def test_the_jax_example():
 
 
 def test_the_example_of_a_whole_layer():
-    assert "of one prefill's" in run_python(ROOT / "examples" / "jax_delta_layer.py")
+    for name in "delta", "sparse":
+        assert "of one prefill's" in run_python(ROOT / "examples" / f"jax_{name}_layer.py")
 
 
 def test_the_torch_example():

@@ -18,7 +18,7 @@ LEVELS = [
     "reference scalars schedule tables targets",
     "topk",
     "scoring delta drop_in",
-    "fp4 fp8 kda gdn blocks tutorial",
+    "fp4 fp8 kda gdn blocks attention tutorial",
     "indexer",
     "__init__ api plugins",
     "bridge",

@@ -7,6 +7,7 @@ import torch
 
 from pallas_kernels import bridge
 from pallas_kernels.op import OPS
+from tests.attention.support import assert_attends_alike
 from tests.delta.support import assert_as_chunks_allow
 from tests.guarded import Guards
 from tests.kda.support import assert_close
@@ -27,6 +28,8 @@ def assert_agree(name, arguments, got, want):
     """Exactly, but for the ops that take exponentials."""
     if arguments.get("score") == "lse":
         np.testing.assert_allclose(got, want, rtol=2e-6, atol=2e-6)
+    elif name.endswith("attention"):
+        assert_attends_alike(got, want)
     elif name == "kda_commit":
         assert_close(got, want, arguments["state"])
     elif name.endswith("prefill"):

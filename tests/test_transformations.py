@@ -37,9 +37,10 @@ if ON_GPU:  # Kernels in tiles are slow to interpret.
     EVERY["index_scores"] = vars(fp8_support.problem([300, 65], 320))
 BY_ROW = dict.fromkeys(
     ["scores", "lengths", "x", "payload", "scales", "q", "weights", "candidates", "requests", "positions"], 0
-) | dict(starts=0, picks=0)
+) | dict(starts=0, picks=0, blocks=1)
 ROW_AXES = {name: BY_ROW for name in EVERY if not name.startswith(("kda", "gdn", "store", "keep"))}
 ROW_AXES |= {"local_best_blocks": {"scores": 1}, "merge_best_blocks": {"candidates": 2}}
+ROW_AXES |= {"sparse_attention": dict(q=0, slots=0, extra_slots=0)}
 
 
 @dataclasses.dataclass

@@ -1,5 +1,6 @@
 """The public torch functions, in a module for each family."""
 
+from pallas_kernels.bridge.api.attention import block_attention, sparse_attention
 from pallas_kernels.bridge.api.blocks import block_scores, local_best_blocks, merge_best_blocks, select_blocks
 from pallas_kernels.bridge.api.fp4 import dequantize_fp4, fp4_scores, prepare_fp4_queries, quantize_fp4, store_fp4_keys
 from pallas_kernels.bridge.api.fp8 import prepare_fp8_queries, store_fp8_keys
@@ -18,6 +19,7 @@ from pallas_kernels.bridge.api.topk import top_k
 
 __all__ = [
     "best_candidates",
+    "block_attention",
     "block_scores",
     "dequantize_fp4",
     "expand_pooled",
@@ -40,6 +42,7 @@ __all__ = [
     "select_blocks",
     "select_dense",
     "select_from_candidates",
+    "sparse_attention",
     "store_fp4_keys",
     "store_fp8_keys",
     "top_k",

@@ -99,6 +99,8 @@ class Launcher(abc.ABC):
     passes_sizes: bool
     overlaps: bool
     """A kernel starts while its predecessor runs. In XLA's command buffers it does not, so prefetching only costs."""
+    interpreted = False
+    """The kernels will run on the CPU."""
     is_coarse = False
     """The caller would rather have few kernels than each tuned to its shape."""
 

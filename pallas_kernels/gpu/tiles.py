@@ -16,6 +16,7 @@ a stand-in made of stock operations if `Warpgroup.is_interpreted`.
 
 import dataclasses
 import itertools
+import math
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
@@ -88,16 +89,25 @@ class Rows:
         return [tiled] if is_interpreted else plgpu.RefUnion(untiled, tiled)
 
 
+@dataclasses.dataclass(frozen=True)
+class Gathered(Rows):
+    """An `operand` of any width that threads fill themselves, through a view of it as flat words."""
+
+    def scratch(self, is_interpreted: bool) -> object:
+        words = plgpu.SMEM((math.prod(self.shape) * self.dtype.itemsize // 4,), np.dtype(np.int32))
+        return plgpu.RefUnion(words, operand(self.shape, self.dtype))
+
+
 def read_once() -> None:
     """Says of the latest copy to shared memory that L2 should drop its source first. It is only a hint."""
     plgpu.inline_mgpu()(lambda _: unstable.hint_latest_copy(_EVICT_FIRST))()
 
 
 def registers(products: jax.Array) -> list[list[Value]]:
-    """The float32 result of a `wgmma` of 64 rows, as `tensor_core.dot_shared` would give it to each thread."""
+    """The float32 result of a `wgmma`, as `tensor_core.dot_shared` would give each 64 rows of it to each thread."""
     scalar = plgpu.ShapeDtypeStruct((), np.dtype(np.int32), layout=plgpu.Layout.WG_SPLAT(()))
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=[scalar] * (products.shape[1] // 2))
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=[scalar] * (products.size // 128))
     def unpack(_: object, array: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         pairs = array.bitcast(ir.IntegerType.get_signless(32), output_is_signed=True).registers.flat
         return [
@@ -107,10 +117,10 @@ def registers(products: jax.Array) -> list[list[Value]]:
     return tensor_core.by_half(unpack(products))
 
 
-def from_registers(halves: Sequence[Sequence[Value]]) -> jax.Array:
+def from_registers(halves: Sequence[Sequence[Value]], rows: int = 64) -> jax.Array:
     """The inverse of `registers`."""
     pairs = [half[first : first + 2] for first in range(0, len(halves[0]), 2) for half in halves]
-    result = plgpu.ShapeDtypeStruct((64, 4 * len(pairs)), np.dtype(np.float32), layout=plgpu.Layout.WGMMA)
+    result = plgpu.ShapeDtypeStruct((rows, 256 * len(pairs) // rows), np.dtype(np.float32), layout=plgpu.Layout.WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(()),) * (2 * len(pairs)), return_type=result)
     def pack(_: object, *words: mgpu.FragmentedArray) -> mgpu.FragmentedArray:

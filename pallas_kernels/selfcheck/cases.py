@@ -94,6 +94,21 @@ def _blocks(rng: np.random.Generator, context: int) -> Cases:
     }
 
 
+def _attention(rng: np.random.Generator, context: int) -> Cases:
+    count, k = _PAGES * _PAGE // 8, context // 32
+    parts = _coarse(rng, count, 512, dtype=_E4M3), 2 + _coarse(rng, count, 4, dtype=np.float32), _coarse(rng, count, 64)
+    latent = dict(q=_coarse(rng, 3, 16, 576), cache=np.hstack([x.view(np.uint8) for x in parts]), scale=0.25)
+    slots = np.where(np.arange(k) < np.array([[k], [70], [0]]), rng.integers(-1, count + 1, (3, k), np.int32), -1)
+    pools = {name: _coarse(rng, count, 2, 128) for name in "kv"}
+    pages = PageTable(rng.integers(-1, count // _PAGE + 1, (3, context // _PAGE), np.int32), _PAGE)
+    blocks = rng.integers(-1, context // 128, (2, 3, -(-k // 128)), np.int32)
+    over_blocks = dict(q=_coarse(rng, 3, 32, 128), table=pages, lengths=np.array([context, context - 99, 0], np.int32))
+    return {
+        "sparse_attention": latent | dict(slots=slots),
+        "block_attention": over_blocks | pools | dict(blocks=blocks),
+    }
+
+
 def _kda(rng: np.random.Generator, heads: int) -> Cases:
     def normal(*shape: int, dtype: Any = _BF16) -> np.ndarray:
         return (rng.standard_normal(shape, np.float32) / 2).astype(dtype)
@@ -147,4 +162,5 @@ def _delta(rng: np.random.Generator, heads: int) -> Cases:
 def make(context: int, kda_heads: int) -> Cases:
     """`context` is a multiple of 1,024."""
     rng = np.random.default_rng(0)
-    return _indexer(rng, context) | _writer(rng) | _blocks(rng, context) | _delta(rng, kda_heads)
+    cases = _indexer(rng, context) | _writer(rng) | _blocks(rng, context) | _delta(rng, kda_heads)
+    return cases | _attention(rng, context)

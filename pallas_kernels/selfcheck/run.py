@@ -24,10 +24,10 @@ def _reference(name: str, arguments: dict[str, Any]) -> list[np.ndarray]:
 
 
 def _complaint(name: str, got: list[np.ndarray], want: list[np.ndarray]) -> str | None:
-    """The delta rule may be a BF16 rounding away, and its prefill a few. All else must be equal."""
+    """The delta rule may be a BF16 rounding away, and its prefill and attention a few. All else must be equal."""
     for a, b in ((a.astype(np.float64), b.astype(np.float64)) for a, b in zip(got, want, strict=True)):
-        slack = 2**-6 if name.endswith("prefill") else 2**-8
-        relative, absolute = (2**-6, slack * np.abs(b).max()) if name.startswith(("kda", "gdn")) else (0, 0)
+        slack = 2**-6 if name.endswith(("prefill", "attention")) else 2**-8 if name.startswith(("kda", "gdn")) else 0
+        relative, absolute = (2**-6, slack * np.abs(b).max()) if slack else (0, 0)
         if wrong := np.count_nonzero(~np.isclose(a, b, relative, absolute, equal_nan=True)):
             return f"{wrong:,} of {b.size:,} values differ from the reference"
     return None
