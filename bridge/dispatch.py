@@ -100,6 +100,7 @@ def _record(op: Op, given: dict[str, Any], target: Target, *stand_ins: Any) -> d
     """`stand_ins` are for `arguments.describe`."""
     described = arguments.describe(op, given, *stand_ins)
     recorder = direct.Recorder(target.device, len(described.tensors), _coarse.get())
+    recorder.interpreted = target.interpreted
     return direct.Recording(described, recorder, op.launch_into(recorder, **_checked(op, described)))
 
 

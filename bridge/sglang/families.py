@@ -6,6 +6,7 @@ from typing import Any
 
 from pallas_kernels.bridge.hooks import Hook
 from pallas_kernels.bridge.sglang import (
+    attention,
     delta_layers,
     delta_warming,
     fp8,
@@ -33,6 +34,8 @@ class Family:
     """With the dotted names of SGLang's functions that each goes round."""
     warm_up: Callable[[Server], None] = lambda server: None
     """Makes every kind of call that runs outside the decode graphs."""
+    is_default: bool = True
+    """It has been timed in a whole server. Any other must be asked for by name."""
 
     @property
     def targets(self) -> list[tuple[str, Hook]]:
@@ -87,6 +90,16 @@ def _minimax() -> Family:
     return Family(hooks, minimax.warm_up)
 
 
+def _attention() -> Family:
+    x, backend = attention, f"{_ATTENTION}.dsa_backend.DeepseekSparseAttnBackend"
+    hooks = _named_alike("attention.bf16", x._forward_flashmla_sparse, backend, kind=x.heads_kind)
+    hooks |= _named_alike("attention.fp8", x._forward_flashmla_kv, backend, kind=x.heads_kind)
+    for phase in "decode", "prefill":
+        adapter = getattr(x, f"flash_{phase}_with_gqa_share_sparse")
+        hooks |= _named_alike(f"attention.blocks_{phase}", adapter, f"{_MINIMAX}.{phase}.topk_sparse")
+    return Family(hooks, x.warm_up, is_default=False)
+
+
 def _delta_layer(gate: str, backend: str, verifies_in: str) -> dict[Hook, list[str]]:
     x, hooks = delta_layers, {}
     for phase, method, kind, covers in (
@@ -121,5 +134,6 @@ def make() -> dict[str, Family]:
         "fp8": _fp8(),
         "topk": _topk(),
         "minimax": _minimax(),
+        "attention": _attention(),
         **_linear_attention(),
     }

@@ -18,7 +18,7 @@ _rows_of_batches = WeakTensorKeyDictionary()
 """By `cu_seqlens`, which SGLang makes once for a batch and gives to every layer."""
 
 
-def _scale(sm_scale: float | None, *others: float | None) -> float:
+def scale_of(sm_scale: float | None, *others: float | None) -> float:
     return math.prod([128**-0.5 if sm_scale is None else sm_scale, *(x for x in others if x is not None)])
 
 
@@ -30,7 +30,7 @@ def _select(
     return api.select_blocks(q, k_cache, table, lengths, **options, **KERNELS)
 
 
-def _rows(count: int, cu_seqlens: Tensor, prefix_lens: Tensor, slot_ids: Tensor) -> tuple[Tensor, Tensor]:
+def rows_of(count: int, cu_seqlens: Tensor, prefix_lens: Tensor, slot_ids: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's line of the table, and how many keys it sees."""
     if cu_seqlens not in _rows_of_batches:
         ends = torch.arange(1, count + 1, dtype=torch.int32, device=cu_seqlens.device)
@@ -77,7 +77,7 @@ def flash_decode_with_topk_idx(
     # The whole table gives every call the kernels that the graphs have. The time follows the lengths.
     return None, _select(
         q, k_cache, req_to_token, slot_ids, seq_lens, page_size, k=topk, block_size=block_size, init_blocks=init_blocks,
-        local_blocks=local_blocks, score=score_type, scale=_scale(sm_scale, q_scale, k_scale),
+        local_blocks=local_blocks, score=score_type, scale=scale_of(sm_scale, q_scale, k_scale),
     ), None
 
 
@@ -88,7 +88,7 @@ def verify_topk_idx(
 ) -> Tensor:
     return _select(
         q, k_cache, req_to_token, slot_ids, seq_lens, page_size, k=topk, block_size=block_size, init_blocks=init_blocks,
-        local_blocks=local_blocks, scale=_scale(sm_scale, q_scale, k_scale), rows_per_request=num_draft,
+        local_blocks=local_blocks, scale=scale_of(sm_scale, q_scale, k_scale), rows_per_request=num_draft,
         out=topk_idx_out,
     )
 
@@ -105,9 +105,9 @@ def flash_prefill_with_topk_index(
     require(block_size_q == 1, "a selection for each token")
     width = -(-max_seqlen_k // block_size_k) * block_size_k
     return None, _select(
-        q, k_cache, req_to_token[:, :width], *_rows(len(q), cu_seqlens, prefix_lens, slot_ids), page_size, k=topk,
+        q, k_cache, req_to_token[:, :width], *rows_of(len(q), cu_seqlens, prefix_lens, slot_ids), page_size, k=topk,
         block_size=block_size_k, init_blocks=init_blocks, local_blocks=local_blocks, score=score_type,
-        scale=_scale(sm_scale, q_scale, k_scale), row_starts=cu_seqlens,
+        scale=scale_of(sm_scale, q_scale, k_scale), row_starts=cu_seqlens,
     )
 
 
@@ -120,7 +120,7 @@ def indexer_cp_call(
     require(isinstance(k_cache, Tensor), "an index cache of 8 or 16 bits")
     return api.select_blocks(
         q, k_cache, TokenTable(req_to_token[:, :max_seqlen], slot_ids), seq_lens, init_blocks=init_blocks,
-        local_blocks=local_blocks, scale=_scale(sm_scale, q_scale, k_scale),
+        local_blocks=local_blocks, scale=scale_of(sm_scale, q_scale, k_scale),
         rows_per_request=rows_each(len(q), packed_queries), replicas=max(self.world // _MODEL_HEADS, 1),
         **gatherer(self), **KERNELS,
     )

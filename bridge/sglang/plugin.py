@@ -135,12 +135,11 @@ class Plugin:
         reply.internal_state["pallas_kernels"] = self.report()
 
 
-def _wanted(asked: str) -> dict[str, families.Family]:
+def _wanted(names: list[str]) -> dict[str, families.Family]:
     known = families.make()
-    names = list(known) if asked == "1" else [name.strip() for name in asked.split(",")]
-    if not known.keys() >= set(names):
-        raise ValueError(f"{SETTING} must be 0, 1 or some of {','.join(known)}, got {asked!r}")
-    return {name: known[name] for name in names}
+    if not {"1", *known} >= set(names):
+        raise ValueError(f"{SETTING} must be 0, 1 or some of {','.join(known)}, got {','.join(names)!r}")
+    return {name: family for name, family in known.items() if name in names or ("1" in names and family.is_default)}
 
 
 def _obstacle() -> str | None:
@@ -156,16 +155,16 @@ def _obstacle() -> str | None:
 
 
 def register() -> Plugin | None:
-    """`PALLAS_KERNELS_SGLANG` is 1 for every family, or names some with commas between."""
+    """`PALLAS_KERNELS_SGLANG` names families, with commas between. 1 stands for the default ones."""
     if not (asked := asked_of_sglang()):
         return None
-    wanted = _wanted(asked)
+    wanted = _wanted(names := [name.strip() for name in asked.split(",")])
     if obstacle := _obstacle():
         logger.warning("pallas-kernels replaces nothing: %s", obstacle)
         return None
     left_out = {name: reason for name, family in wanted.items() if (reason := _mismatch(family))}
     for name, reason in left_out.items():
         logger.warning("pallas-kernels leaves out %s: %s", name, reason)
-    plugin = Plugin({name: x for name, x in wanted.items() if name not in left_out}, left_out, by_name=asked != "1")
+    plugin = Plugin({name: x for name, x in wanted.items() if name not in left_out}, left_out, by_name="1" not in names)
     plugin.register()
     return plugin

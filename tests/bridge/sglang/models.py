@@ -13,52 +13,40 @@ from bench.models import audit, compare
 from bench.models.shapes import MODELS
 from pallas_kernels.bridge import sglang as adapters
 from pallas_kernels.bridge.hooks import Hook
-from tests.bridge.sglang import linear
+from tests.bridge.sglang import attention, linear
 from tests.bridge.sglang.server import Server, sglang
 from tests.bridge.sglang.support import Replayed
 from tests.fp8 import support as fp8_support
 from tests.support import tensors
 
 
-class Selected(Exception):
-    """Ends a layer before its attention, which is SGLang's own and slow to interpret."""
-
-
 def minimax():
     blocks, sparse = 4, dict(sparse_attention_freq=[0, 1], sparse_disable_index_value=[0, 1], sparse_topk_blocks=4)
     sparse = MODELS["minimax-m3"].config["sparse_attention_config"] | sparse
     config = dict(num_hidden_layers=2, moe_layer_freq=[0, 0], sparse_attention_config=sparse)
-    server = Server("minimax-m3", "verify", "minimax", config, attention_backend="triton", page_size=128)
+    server = Server("minimax-m3", "verify", "minimax,attention", config, attention_backend="triton", page_size=128)
     layer, keys = server.modules("RadixAttention")[1], server.runner.token_to_kv_pool.get_index_k_buffer(1).normal_()
-    serve = Hook.__call__
-
-    def stop_after_selecting(hook, *args, **kwargs):
-        result = serve(hook, *args, **kwargs)
-        if hook.name == "minimax.count_drafts":
-            return result
-        raise Selected(result[1] if isinstance(result, tuple) else result)
+    for pool in server.runner.token_to_kv_pool.get_kv_buffer(1):
+        pool.normal_()
 
     def check(mode, requests, contexts, counts):
+        """The output shows which blocks were chosen."""
         with server.batch(mode, requests, contexts, counts) as batch:
-            rows = len(batch.positions)
+            rows, chosen = len(batch.positions), []
             q, k, index_q = (torch.randn(rows, heads, 128, dtype=torch.bfloat16) for heads in (16, 1, 1))
-            try:
-                server.runner.attn_backend.forward(q, k, k, layer, batch, idx_q=index_q, idx_k=k, idx_v=None)
-            except Selected as selected:
-                (got,) = selected.args[0]
+            _, got = server.runner.attn_backend.forward(q, k, k, layer, batch, idx_q=index_q, idx_k=k, idx_v=None)
         lines = torch.tensor(requests).repeat_interleave(torch.tensor(counts))
         for row, (line, position) in enumerate(zip(lines, batch.positions, strict=True)):
             scores = keys[server.table[line, : position + 1], 0].float() @ index_q[row, 0].float()
             *earlier, _ = (x.max() for x in scores.split(128))
-            best = torch.tensor([*earlier, torch.inf]).argsort(descending=True)[:blocks].sort().values.tolist()
-            assert got[row].tolist() == best + [-1] * (blocks - len(best))
+            chosen.append(torch.tensor([*earlier, torch.inf]).argsort(descending=True)[:blocks])
+        attention.over_blocks(server, layer, (lines, batch.positions), got, q, chosen)
 
-    Hook.__call__ = stop_after_selecting
-    check("DECODE", [3, 1], [1500, 130], [1, 1])
+    check("DECODE", [3, 1, 2, 4], [1500, 130, 1, 128], [1] * 4)
     check("TARGET_VERIFY", [2, 4], [1026, 700], [4, 4])
     with server.needing_no_new_kernel():
-        check("EXTEND", [4, 1, 2], [1100, 1, 780], [45, 1, 20])
-    assert {"minimax.decode", "minimax.verify", "minimax.prefill"} <= server.served().keys()
+        check("EXTEND", [4, 1, 2], [1100, 1, 780], [18, 1, 3])
+    assert {"minimax.decode", *MODELS["minimax-m3"].variants["verify"].hooks} <= server.served().keys()
 
 
 def deepseek_v41():
@@ -212,12 +200,16 @@ def deepseek_v4():
     assert server.served() == {"fp8.compressed": 2}
 
 
-def deepseek_v32():
-    """Its top-k, through the metadata of its attention back end, and then its whole indexer."""
+def _v32_server(families, kernel, **settings):
     config = dict(num_hidden_layers=1, index_topk=64, q_lora_rank=128, num_attention_heads=8, num_key_value_heads=8)
     torch.cuda.get_device_capability = lambda *_: (9, 0)  # This back end asks, even on a CPU.
-    backends = dict(dsa_prefill_backend="flashmla_sparse", dsa_decode_backend="flashmla_sparse")
-    server = Server("deepseek-v3.2", "decode", "topk,fp8", config, attention_backend="dsa", page_size=64, **backends)
+    settings |= dict(attention_backend="dsa", page_size=64, dsa_prefill_backend=kernel, dsa_decode_backend=kernel)
+    return Server("deepseek-v3.2", "decode", families, config, **settings)
+
+
+def deepseek_v32():
+    """Its top-k, through the metadata of its attention back end, then its whole indexer, and its attention."""
+    server = _v32_server("topk,fp8,attention", "flashmla_sparse")
 
     def check(mode, requests, contexts, counts):
         with server.batch(mode, requests, contexts, counts) as batch, server.needing_no_new_kernel():
@@ -233,7 +225,21 @@ def deepseek_v32():
     check("DECODE", [3, 1], [1500, 36], [1, 1])
     check("EXTEND", [4, 1, 2], [1301, 1, 782], [5, 1, 3])
     _fp8_indexer(server)
-    assert server.served() == {"topk.paged": 1, "topk.packed": 1, "fp8.decode": 1, "fp8.prefill": 3}
+    attention.latent(server)
+    assert server.served() == {
+        "topk.paged": 1,
+        "topk.packed": 1,
+        "fp8.decode": 1,
+        "fp8.prefill": 3,
+        "attention.bf16": 2,
+    }
+
+
+def deepseek_v32_in_fp8():
+    server = _v32_server("attention", "flashmla_kv", kv_cache_dtype="fp8_e4m3")
+    server.runner.attn_backend._compute_flashmla_metadata = mock.Mock()
+    attention.latent(server)
+    assert server.served() == {"attention.fp8": 2}
 
 
 if __name__ == "__main__":

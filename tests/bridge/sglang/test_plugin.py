@@ -23,7 +23,10 @@ WRITER = "sglang.kernels.ops.attention.dsv4.fp4_indexer_rope.index_k_norm_rope_p
 
 @pytest.mark.parametrize(
     "check",
-    ["kimi_trees", "kimi_ring", "qwen_chains", "qwen_trees", "minimax", "deepseek_v41", "deepseek_v4", "deepseek_v32"],
+    [
+        *("kimi_trees", "kimi_ring", "qwen_chains", "qwen_trees", "minimax", "deepseek_v41", "deepseek_v4"),
+        *("deepseek_v32", "deepseek_v32_in_fp8"),
+    ],
 )
 def test_under_the_real_scheduler(check):
     printed = run_python("-m", "tests.bridge.sglang.models", check, TRITON_INTERPRET="1")
@@ -46,9 +49,11 @@ def call_the_writer(registered):
     assert around(lambda *_, **__: "SGLang's", *[None] * 7, ratio=1) == "SGLang's"
 
 
-def test_every_family_is_hooked(registered):
+@pytest.mark.parametrize(("asked", "unhooked"), [("1, attention", set()), ("1", {"attention"})])
+def test_every_family_is_hooked_but_attention_only_by_name(registered, monkeypatch, asked, unhooked):
+    monkeypatch.setenv(plugin.SETTING, asked)
     assert not plugin.register().left_out
-    assert registered.keys() >= {target for family in families.make().values() for target, _ in family.targets}
+    assert {name for name, x in families.make().items() if dict(x.targets).keys() - registered.keys()} == unhooked
 
 
 @pytest.mark.parametrize("name", ["make_full_topk_indexer", "make_candidate_indexer"])
@@ -58,7 +63,7 @@ def test_the_factories_have_sglangs_signatures(registered, name):
 
 
 def test_an_unknown_family_is_named(registered, monkeypatch):
-    monkeypatch.setenv(plugin.SETTING, "kda,attention")
+    monkeypatch.setenv(plugin.SETTING, "kda,sampler")
     with pytest.raises(ValueError, match="PALLAS_KERNELS_SGLANG must be 0, 1 or some of indexer,"):
         plugin.register()
 

@@ -38,9 +38,9 @@ MODELS = {
 }
 
 
-def make(kind, dtype=torch.bfloat16):
+def make(kind, dtype=torch.bfloat16, **changes):
     name, settings = MODELS[kind]
-    config = getattr(transformers, f"{name}Config")(**_COMMON | settings)
+    config = getattr(transformers, f"{name}Config")(**_COMMON | settings | changes)
     if kind == "glm5_next":  # It comes only with its vision tower.
         vision = dict(depth=1, hidden_size=32, num_heads=2, out_hidden_size=64, projection_intermediate_size=32)
         config = transformers.Glm5NextConfig(text_config=config, vision_config=vision)
