@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from bench import cliffs, growth, inputs
+from bench.attention import blocks as over_blocks
+from bench.attention import latent
 from bench.blocks import cases as blocks
 from bench.delta import prefill as delta_prefill
 from bench.delta import steps as delta
@@ -52,6 +54,10 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "gdn ring": delta.ring,
     "delta tree": delta.tree,
     "delta prefill": delta_prefill.prefill,
+    "latent decode": latent.decode,
+    "latent prefill": latent.prefill,
+    "block attention": over_blocks.decode,
+    "block prefill": over_blocks.prefill,
     "cliffs": cliffs.cliff,
     "growth": growth.kernels,
     "growth in XLA": growth.dequantize,
@@ -131,6 +137,10 @@ def all_cases() -> list[Key]:
         layer: dict[str, Any] = dict(family=[family], heads=[heads], scratch=("snapshots", "ring"))
         cases += grid("delta tree", **layer, nodes=(8, 19, 32), batch=(1, 8, 32))
     cases += grid("delta prefill", family=("gdn", "kda"), heads=(8, 16, 32, 64), requests=(1, 8))
+    cases += grid("latent decode", cache=("bf16", "fp8"), heads=(8, 16, 32, 64, 128), batch=(1, 9, 32, 128))
+    cases += grid("latent prefill", heads=(16, 32, 64, 128))
+    cases += grid("block attention", keys=("bf16", "fp8"), kv_heads=(1, 4), batch=(1, 9, 32, 128))
+    cases += grid("block prefill", keys=("bf16", "fp8"), kv_heads=(1, 4))
     cases += grid("cliffs", call=cliffs.CLIFFS)
     sizes = list(growth.SIZES)
     cases += grid("growth", op=growth.WITH_CONTEXT, size=sizes) + grid("growth", op=growth.WITHOUT, size=sizes[:2])

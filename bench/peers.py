@@ -16,7 +16,7 @@ def available() -> bool:
 
 def can_run(contender: str) -> bool:
     needs = {"sglang": "sglang", "CuTe": "cutlass", "DeepGEMM": "deep_gemm", "FlashInfer": "flashinfer"}
-    needs |= {"FLA": "fla", "FlashKDA": "flash_kda", "FlashQLA": "flash_qla"}
+    needs |= {"FLA": "fla", "FlashKDA": "flash_kda", "FlashQLA": "flash_qla", "FlashMLA": "flash_mla"}
     return all(importlib.util.find_spec(package) for word, package in needs.items() if word in contender)
 
 

@@ -1,4 +1,4 @@
-"""Runs in SGLang's scheduler. After each selection of ours it runs SGLang's on the same inputs, and counts.
+"""Runs in SGLang's scheduler. After each call of ours it runs SGLang's on the same inputs, and counts what agrees.
 
 The counts stay on the device, so the checks are captured in the server's graphs and made again at every replay.
 """
@@ -27,6 +27,13 @@ def shared_picks(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     ordered, theirs = ours.sort().values.contiguous(), theirs.to(ours.dtype).contiguous()
     nearest = ordered.gather(-1, torch.searchsorted(ordered, theirs).clamp_max(ours.shape[-1] - 1))
     return ((nearest == theirs) & (theirs >= 0)).sum(), (ours >= 0).sum(-1).maximum((theirs >= 0).sum(-1)).sum()
+
+
+def close_rows(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """Of attention's rows: those that agree but for rounding, and all. SGLang may leave NaN in padding."""
+    a, b = (x.flatten(1).float() for x in (ours, theirs))
+    counts = b.isfinite().all(1)
+    return (counts & ((a - b).norm(dim=1) <= _ROUNDING * b.norm(dim=1))).sum(), counts.sum()
 
 
 @functools.cache
@@ -103,6 +110,9 @@ class Audit:
                 return self._in_place(hook.name, ours, lambda: theirs(*args, **again), outputs)[0]
             case ["minimax", "decode" | "prefill"]:
                 self._count(f"{hook.name} picks", *shared_picks((result := ours())[1], theirs()[1]))
+                return result
+            case ["attention", _]:
+                self._count(f"{hook.name} rows", *close_rows(result := ours(), theirs()))
                 return result
             case ["minimax", "verify"] | ["fp8", _]:
                 picks = (result := ours()).clone()

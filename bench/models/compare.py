@@ -15,6 +15,8 @@ TOLERANCE = 2**-4
 2^-6 and 2^-5. A right kernel that rounds in other places moves each by a step or two."""
 LEAST_SHARES = dict(bytes=1.0, rows=1.0, picks=0.999, candidates=0.97)
 """What an audit must find, by what it counts."""
+_BY_CHOICE = "to be the faster"
+"""How an adapter's reason ends where it was measured to lose."""
 _LEAST_INDEXER_PICKS = 0.97
 """BF16 scores tie at the cut, and SGLang breaks ties as it likes. `rows` shows that the other picks are as good."""
 
@@ -79,7 +81,8 @@ def faults(x: Record) -> Iterator[str]:
     model, calls = MODELS[x["model"]], x["plugin"]["calls"] if x["plugin"] else {}
     hooks = model.variants[x["variant"]].hooks
     yield from (f"{name} served nothing" for name in hooks if not calls.get(name, {}).get("served"))
-    yield from (f"{name} handed back {y['handed_back']}" for name, y in calls.items() if y["handed_back"])
+    for name, tally in calls.items():
+        yield from (f"{name} handed back: {why}" for why in tally["handed_back"] if not why.endswith(_BY_CHOICE))
     if x["plugin"] and x["plugin"]["compiled_in_traffic"]:
         yield f"{x['plugin']['compiled_in_traffic']} kernels were compiled in traffic"
     if not x["cached_tokens"]:

@@ -105,6 +105,7 @@ _QWEN = dataclasses.replace(
     },
 )
 
+_OVER_BLOCKS = "minimax.prefill", "attention.blocks_prefill", "attention.blocks_decode"
 _MINIMAX = Model(
     shape="7 sparse layers and a dense one, of 16 query heads and 1 index head",
     config=_COMMON
@@ -128,6 +129,8 @@ _MINIMAX = Model(
     variants={
         "decode": Variant(32768, ("minimax.decode", "minimax.prefill")),
         "verify": Variant(32768, ("minimax.verify", "minimax.prefill"), _CHAINS),
+        "attention": Variant(32768, ("minimax.decode", *_OVER_BLOCKS)),
+        "attention-in-verify": Variant(32768, ("minimax.verify", *_OVER_BLOCKS), _CHAINS),
     },
     prompts=(300, 4500, 7001, 12000),
     checks=("broken", "audited"),
@@ -195,13 +198,22 @@ def _sparse_latent_model(index_heads: int, **config: Any) -> Model:
     )
 
 
+_V32 = _sparse_latent_model(64, architectures=["DeepseekV32ForCausalLM"], model_type="deepseek_v32")
+_V32_RANK = dataclasses.replace(
+    _V32,
+    shape=f"{_V32.shape}, with the 16 attention heads of one rank in eight",
+    config=_V32.config | dict(num_attention_heads=16, num_key_value_heads=16),
+    variants={"attention": Variant(16384, ("fp8.decode", "fp8.prefill", "attention.bf16"))},
+)
+
 MODELS = {
     "kimi-linear": _KIMI,
     "qwen3.5": _QWEN,
     "minimax-m3": _MINIMAX,
     "deepseek-v4.1": _V41,
     "deepseek-v4": _V4,
-    "deepseek-v3.2": _sparse_latent_model(64, architectures=["DeepseekV32ForCausalLM"], model_type="deepseek_v32"),
+    "deepseek-v3.2": _V32,
+    "deepseek-v3.2-tp8": _V32_RANK,
     "glm-5": _sparse_latent_model(
         32, architectures=["GlmMoeDsaForCausalLM"], model_type="glm_moe_dsa", indexer_rope_interleave=True
     ),

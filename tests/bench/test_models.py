@@ -37,7 +37,7 @@ def test_a_good_run_has_no_fault():
         (kimi(broken=answer([1, 2])), "a planted fault went unnoticed"),
         (kimi(calls={"kda.decode": dict(served=0, handed_back={})}), "kda.decode served nothing"),
         (kimi() | dict(cached_tokens=0), "no prompt went on from the prefix cache"),
-        (kimi(calls={"kda.decode": dict(served=1, handed_back={"why": 1})}), "kda.decode handed back {'why': 1}"),
+        (kimi(calls={"kda.decode": dict(served=1, handed_back={"why": 1})}), "kda.decode handed back: why"),
         (kimi(compiled_in_traffic=2), "2 kernels were compiled in traffic"),
         (kimi() | dict(audit={"topk.paged picks": [990, 1000]}), "only 990 of 1000 topk.paged picks agree"),
         (compare.record("glm-5", "decode", dict(on=dict(error="E"))), "the server failed with the plugin on: E"),

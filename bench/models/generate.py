@@ -1,0 +1,106 @@
+"""Times `generate` after a long prompt, with and without `patch`: `python -m bench.models.generate`.
+
+The models have their real widths, and two layers with dense MLPs.
+"""
+
+import argparse
+import pathlib
+import time
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from bench import report as kernel_report
+from bench import runner
+from bench.models import compare, report, weights
+from bench.models.shapes import VOCABULARY, Settings
+from pallas_kernels.bridge.transformers import patch
+
+_LAYERS, _PROMPT, _NEW_TOKENS, _ROUNDS = 2, 32768, 16, 2
+_CHUNK = 1024
+"""Of the prefill. Without chunks the models' own indexers would need hundreds of gigabytes."""
+_ATTENTION_GAIN = 4
+"""A mean of 2,048 random values is small, and would hardly show in the logits."""
+_COMMON: Settings = dict(vocab_size=VOCABULARY, num_hidden_layers=_LAYERS, mlp_layer_types=["dense"] * _LAYERS)
+_COMMON |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=None)
+_MODELS: dict[str, Settings] = {
+    "minimax_m3_vl_text": dict(layer_types=["minimax_m3_sparse"] * _LAYERS),
+    "deepseek_v32": {},
+    "glm_moe_dsa": {},
+}
+
+
+class _Run(NamedTuple):
+    seconds: float
+    gib: float
+    """At the peak, with the weights."""
+    tokens: list[int]
+    logits: torch.Tensor
+
+
+def _generate(model: Any, prompt: torch.Tensor) -> _Run:
+    options = dict(max_new_tokens=_NEW_TOKENS, prefill_chunk_size=_CHUNK, do_sample=False)
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    began = time.perf_counter()
+    result = model.generate(prompt, **options, output_logits=True, return_dict_in_generate=True)
+    tokens, seconds = result.sequences[0, _PROMPT:].tolist(), time.perf_counter() - began
+    return _Run(seconds, torch.cuda.max_memory_allocated() / 2**30, tokens, torch.cat(result.logits))
+
+
+def _best(model: Any, prompt: torch.Tensor) -> _Run:
+    return min((_generate(model, prompt) for _ in range(_ROUNDS)), key=lambda run: run.seconds)
+
+
+def _change(a: _Run, b: _Run) -> float:
+    """The root mean square, up to the first token that differs."""
+    same = next((i for i, (x, y) in enumerate(zip(a.tokens, b.tokens, strict=True)) if x != y), _NEW_TOKENS)
+    return float((a.logits - b.logits)[: same + 1].square().mean().sqrt())
+
+
+@torch.no_grad()
+def _model(name: str) -> Any:
+    config = transformers.AutoConfig.for_model(name, **_COMMON | _MODELS[name])
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    weights.make_lifelike(model)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight *= _ATTENTION_GAIN
+    return model
+
+
+def _row(name: str) -> list[str]:
+    """Another context before the same last token shows what wrong attention would do to the logits."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model, (prompt, other) = _model(name), torch.randint(4, VOCABULARY, (2, 1, _PROMPT))
+    other[:, -1] = prompt[:, -1]
+    own, patched = _best(model, prompt), patch(model, sparse_attention=True)
+    ours, unrelated = _best(model, prompt), _generate(model, other)
+    assert all(tally["served"] for tally in patched.calls.values()), patched.calls
+    change, control = _change(own, ours), _change(own, unrelated)
+    verdict = "agree" if change <= compare.TOLERANCE < control else "FAILED"
+    figures = own.seconds, ours.seconds, own.seconds / ours.seconds, own.gib, ours.gib
+    return [name, *(f"{x:.2f}" for x in figures), f"{change:.3f}", f"{control:.3f}", verdict]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.models.generate", description=__doc__)
+    parser.add_argument(
+        "--out", type=pathlib.Path, default=pathlib.Path(__file__).parents[1] / "results", help="folder"
+    )
+    arguments = parser.parse_args()
+    if obstacle := runner.obstacle():
+        raise SystemExit(f"The benchmark cannot run: {obstacle}.")
+    machine = runner.machine() | {"transformers": transformers.__version__}
+    head = "model, seconds, patched, speed-up, peak GiB, patched, change in logits, with another context, logits"
+    table = report.table(head, map(_row, _MODELS))
+    text = f"# {_NEW_TOKENS} tokens after a prompt of {_PROMPT:,}\n\n{report.line(machine)}\n\n{table}\n"
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    (path := arguments.out / f"generate-{kernel_report.short_name(dict(machine=machine))}.md").write_text(text)
+    print(f"{text}\nWritten to {path}")
+    raise SystemExit("FAILED" in table)
+
+
+if __name__ == "__main__":
+    main()
