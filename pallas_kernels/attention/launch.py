@@ -6,11 +6,11 @@ from pallas_kernels import checks
 from pallas_kernels.attention import join, plain, tiled
 from pallas_kernels.attention.lists import Lists
 from pallas_kernels.attention.softmax import THREADS, Shelf, Team
-from pallas_kernels.attention.work import Config, Results, Work
+from pallas_kernels.attention.work import FEW_HEADS, Config, Results, Work
 from pallas_kernels.gpu.buffer import Buffer, Size, elementwise
 from pallas_kernels.gpu.launcher import Launcher, Resources, bind
 
-_CONFIGS = Config(16), Config(32), Config(32, teams=2)
+_CONFIGS = Config(FEW_HEADS), Config(32), Config(32, teams=2)
 _LEAST_TILES = 2
 """Of a segment."""
 _WORTH_A_WAVE = 6
@@ -67,7 +67,7 @@ def _ctas(launcher: Launcher, call: Call) -> int:
 def _configs(launcher: Launcher, call: Call) -> list[Config]:
     """From the fewest heads to the most. Two teams leave room for one producer, which cannot widen FP8 in time."""
     if not _is_tiled(launcher):
-        return [Config(plain.HEADS)]
+        return [Config(FEW_HEADS)]
     return [x for x in _CONFIGS if x.teams == 1 or not call.lists.is_fp8]
 
 
@@ -90,7 +90,7 @@ def launch(launcher: Launcher, call: Call) -> None:
 
 def _is_paired(launcher: Launcher, call: Call, config: Config, jobs: int) -> bool:
     """A narrow tile's products are short, so a team mostly waits on its own softmax, unless another CTA fills in."""
-    fits = _is_tiled(launcher) and tiled.is_narrow(call.lists) and config.heads == _CONFIGS[0].heads
+    fits = _is_tiled(launcher) and tiled.is_narrow(call.lists) and config.heads == FEW_HEADS
     return fits and not call.lists.is_fp8 and jobs > launcher.device.multiprocessors
 
 
@@ -107,13 +107,8 @@ def _launch_rows(launcher: Launcher, call: Call, config: Config, first: int, row
         call.out, call.lse, elementwise(call.sink), Size(first), Size(call.kv_heads), Size(call.group),
         call.value_scale, config,
     )  # fmt: skip
-    sizes = (
-        Size(jobs),
-        Size(ctas),
-        Size(call.segments),
-        Size(call.tiles_each),
-        Size(int(jobs <= _MOST_PREFETCHING_WAVES * ctas)),
-    )
+    prefetches = 1 if jobs <= _MOST_PREFETCHING_WAVES * ctas else 0
+    sizes = Size(jobs), Size(ctas), Size(call.segments), Size(call.tiles_each), Size(prefetches)
     own = dataclasses.replace(results, out=None, lse=None, sink=None) if config.is_split else results
     work = Work(call.q, call.lists, own, shelves, *sizes, call.scale)
     updates = [] if config.is_split else outputs

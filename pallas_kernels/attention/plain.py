@@ -15,14 +15,13 @@ from pallas_kernels.attention import lists, work
 from pallas_kernels.attention.lists import Lists
 from pallas_kernels.attention.rows import TILE, Operand
 from pallas_kernels.attention.softmax import Team
-from pallas_kernels.attention.work import Consumer, Job, Work
+from pallas_kernels.attention.work import FEW_HEADS, Consumer, Job, Work
 from pallas_kernels.gpu import lanes, tensor_core
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value
 
-HEADS = 16
 _BF16 = np.dtype(jnp.bfloat16)
 _IN_FLIGHT = 2
 
@@ -30,15 +29,15 @@ _IN_FLIGHT = 2
 def shared_words(of: Lists) -> dict[str, int]:
     return dict(
         keys=Operand.words(TILE, lists.pieces(of)),
-        queries=Operand.words(HEADS, of.key_pieces),
-        weights=Operand.words(HEADS, 1),
-        notes=TILE + Team.exchange_words(HEADS),
+        queries=Operand.words(FEW_HEADS, of.key_pieces),
+        weights=Operand.words(FEW_HEADS, 1),
+        notes=TILE + Team.exchange_words(FEW_HEADS),
     )
 
 
 def attend(cta: Cta, *, work: Work) -> None:
     shared, of = cta.shared, work.lists
-    team = Team(HEADS, 0, cta.thread, shared.notes + TILE)
+    team = Team(FEW_HEADS, 0, cta.thread, shared.notes + TILE)
     queries, weights = Operand(shared.queries, of.key_pieces), Operand(shared.weights, 1)
     products = _Products(team, of, Operand(shared.keys, lists.pieces(of)), queries, weights, shared.notes)
     lanes.await_previous_kernel()
@@ -61,7 +60,7 @@ class _Products:
         return [word for chunk in chunks for word in chunk.load(0, 4)]
 
     def _by_head(self, operand: Operand) -> list[list[Value]]:
-        return [self._fours(operand, (self.team.top & 7) + octet, operand.pieces) for octet in range(0, HEADS, 8)]
+        return [self._fours(operand, (self.team.top & 7) + octet, operand.pieces) for octet in range(0, FEW_HEADS, 8)]
 
     def _multiply(self, halves: list[list[Value]], by_head: list[list[Value]]) -> Floats:
         octets = [tensor_core.dot(halves[0], halves[1], right, _BF16) for right in by_head]

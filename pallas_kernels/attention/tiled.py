@@ -26,7 +26,7 @@ from pallas_kernels.attention import lists, work
 from pallas_kernels.attention.lists import Lists
 from pallas_kernels.attention.rows import PIECE, TILE, Operand
 from pallas_kernels.attention.softmax import THREADS, Shelf, Team
-from pallas_kernels.attention.work import Config, Consumer, Job, Work
+from pallas_kernels.attention.work import FEW_HEADS, Config, Consumer, Job, Work
 from pallas_kernels.gpu import accumulators, lanes, tiles
 from pallas_kernels.gpu.accumulators import Accumulator
 from pallas_kernels.gpu.floats import Floats
@@ -59,13 +59,13 @@ def roles(config: Config, of: Lists) -> Roles:
         return Roles(stages=2, producers=1, in_flight=4, registers=(56, 224))
     if is_narrow(of):
         return Roles(stages=3, producers=3, in_flight=4, registers=None)
-    if config.heads > 16:  # Its team needs all the registers that a thread can have.
+    if config.heads > FEW_HEADS:  # Its team needs all the registers that a thread can have.
         return Roles(stages=2, producers=1, in_flight=4, registers=None)
     return Roles(stages=2, producers=2, in_flight=4, registers=(152, 200))
 
 
 def has_own_shelf(config: Config, of: Lists) -> bool:
-    return not config.is_split and (config.heads * config.teams <= 16 or is_narrow(of))
+    return not config.is_split and (config.heads * config.teams <= FEW_HEADS or is_narrow(of))
 
 
 def shared(config: Config, of: Lists) -> dict[str, object]:

@@ -22,6 +22,9 @@ from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
 
+FEW_HEADS = 16
+"""Of the smallest team."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -35,6 +38,7 @@ class Config:
 
     @property
     def spare_registers(self) -> int:
+        """Of a team's thread, for loading a shelf. With more, the assembler spills."""
         return 64 if self.teams == 1 else 16
 
 
@@ -101,7 +105,7 @@ class Work:
     tiles_each: Value
     """Of a segment."""
     prefetches: Value
-    """1 or 0."""
+    """1 if producers prefetch their next tiles, or 0."""
     scale: float = static()
 
     @property
