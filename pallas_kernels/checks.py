@@ -29,6 +29,12 @@ def array(name: str, x: object, dtypes: Sequence[str], *shape: int | str) -> Buf
     raise ValueError(f"{name} must be {wanted}, got {x.dtype.name} {list(x.shape)}{advice}")
 
 
+def together(given: dict[str, object]) -> None:
+    """Of two arguments, by name."""
+    if len({x is None for x in given.values()}) > 1:
+        raise ValueError(f"{' and '.join(given)} must be given together, or both be None")
+
+
 def _has_shape(x: Buffer, shape: Sequence[int | str]) -> bool:
     return x.ndim == len(shape) and all(isinstance(n, str) or n == m for n, m in zip(shape, x.shape, strict=True))
 

@@ -64,10 +64,10 @@ def _format(cache: Buffer) -> Format:
 
 def _check_selected(prefix: str, cache: object, slots: object, rows: int, depth: int) -> Format:
     name, is_bf16 = f"{prefix}cache", not isinstance(cache, Buffer) or cache.dtype.itemsize > 1
-    axis = ["1" if is_bf16 or depth > LATENT else "page size"] * (getattr(cache, "ndim", 0) > 2)
     if is_bf16 or depth > LATENT:
         dtypes, width = (["bfloat16"], depth) if is_bf16 else (list(_BYTES), SCALED_BYTES)
-        found = checks.array(name, cache, dtypes, "slots", *map(int, axis), width)
+        head_axis = [1] if getattr(cache, "ndim", 0) > 2 else []
+        found = checks.array(name, cache, dtypes, "slots", *head_axis, width)
     else:
         found = checks.array(name, cache, _BYTES, "pages", "page size", PAGED_BYTES)
         if found.shape[0] * found.shape[1] > lanes.INT_MAX:
@@ -84,8 +84,7 @@ def _check_sparse(call: SparseAttention[Buffer], out: Out | None) -> None:
         raise ValueError(f"q must have {LATENT + ROPE} channels, or {LATENT} without RoPE, got {depth}")
     checks.number("scale", call.scale, 1)
     kind = _check_selected("", call.cache, call.slots, rows, depth)
-    if (call.extra_cache is None) != (call.extra_slots is None):
-        raise ValueError("extra_cache and extra_slots must be given together, or both be None")
+    checks.together({"extra_cache": call.extra_cache, "extra_slots": call.extra_slots})
     if (
         call.extra_cache is not None
         and _check_selected("extra_", call.extra_cache, call.extra_slots, rows, depth) != kind

@@ -36,14 +36,14 @@ from pallas_kernels.gpu.ptx import Value, address_of
 _BF16 = np.dtype(jnp.bfloat16)
 _NARROW = 4
 """So many pieces leave room for more stages."""
+_IN_FLIGHT = 4
+"""See `rows.gather`."""
 
 
 class Roles(NamedTuple):
     stages: int
     producers: int
     """One, or one for each stage."""
-    in_flight: int
-    """See `rows.gather`."""
     registers: tuple[int, int] | None
     """Of a producer's thread and of a team's."""
 
@@ -54,14 +54,14 @@ def is_narrow(of: Lists) -> bool:
 
 def roles(config: Config, of: Lists) -> Roles:
     if config.is_paired:
-        return Roles(stages=2, producers=1, in_flight=4, registers=None)
+        return Roles(stages=2, producers=1, registers=None)
     if config.teams > 1:
-        return Roles(stages=2, producers=1, in_flight=4, registers=(56, 224))
+        return Roles(stages=2, producers=1, registers=(56, 224))
     if is_narrow(of):
-        return Roles(stages=3, producers=3, in_flight=4, registers=None)
+        return Roles(stages=3, producers=3, registers=None)
     if config.heads > FEW_HEADS:  # Its team needs all the registers that a thread can have.
-        return Roles(stages=2, producers=1, in_flight=4, registers=None)
-    return Roles(stages=2, producers=2, in_flight=4, registers=(152, 200))
+        return Roles(stages=2, producers=1, registers=None)
+    return Roles(stages=2, producers=2, registers=(152, 200))
 
 
 def has_own_shelf(config: Config, of: Lists) -> bool:
@@ -111,7 +111,7 @@ class _Ring:
         return _words(self.warpgroup.shared.notes) + stage * TILE
 
     def produce(self) -> None:
-        shared, (stages, producers, in_flight, registers) = self.warpgroup.shared, self.roles
+        shared, (stages, producers, registers) = self.warpgroup.shared, self.roles
         if registers:
             plgpu.set_max_registers(registers[0], action="decrease")
         thread = lanes.thread_index() & THREADS - 1
@@ -122,7 +122,7 @@ class _Ring:
 
             stage = self._stage(turn)
             keys, ahead = _operand(shared.keys, stage), producers * self.work.prefetches
-            work.gather_tile(job, tile, thread, keys, self._exist(stage), in_flight, claim, ahead)
+            work.gather_tile(job, tile, thread, keys, self._exist(stage), _IN_FLIGHT, claim, ahead)
             plgpu.barrier_arrive(shared.filled.at[stage])
             return turn + producers
 

@@ -111,7 +111,7 @@ def _check_layer(call: Layer[Buffer], out: Buffer | None, per_channel: bool, has
 
 def _check_step(call: Step[Buffer]) -> None:
     checks.optional("norm_gate", call.norm_gate, [call.qkv.dtype.name], *call.beta.shape, DIM)
-    _check_together({"norm_gate": call.norm_gate, "weights.norm": call.weights.norm})
+    checks.together({"norm_gate": call.norm_gate, "weights.norm": call.weights.norm})
     checks.number("norm_eps", call.norm_eps, 1)
     checks.flag("round_conv", call.round_conv)
 
@@ -130,13 +130,8 @@ def _check_by_token(name: str, table: object, requests: int, qkv: Buffer | None,
     return _check_tokens(name, checks.array(name, table, checks.INDEX, requests, tokens or "tokens").shape[1], most)
 
 
-def _check_together(given: dict[str, object]) -> None:
-    if len({x is None for x in given.values()}) > 1:
-        raise ValueError(f"{' and '.join(given)} must be given together, or both be None")
-
-
 def _check_pair(requests: int, **vectors: object) -> None:
-    _check_together(vectors)
+    checks.together(vectors)
     for name, x in vectors.items():
         checks.optional(name, x, checks.INDEX, requests)
 
@@ -164,7 +159,7 @@ def check_verify(call: Verify[Buffer], out: Buffer | None, per_channel: bool) ->
 
 
 def check_decode(call: Decode[Buffer], out: Buffer | None, per_channel: bool) -> None:
-    _check_together(dict(token_slots=call.token_slots, accepted=call.accepted))
+    checks.together(dict(token_slots=call.token_slots, accepted=call.accepted))
     heads, requests = _check_layer(call, out, per_channel, has_tokens=call.token_slots is not None)
     tokens = _check_by_token("token_slots", call.token_slots, requests, call.qkv, MOST_AT_ONCE)
     checks.optional("accepted", call.accepted, checks.INDEX, requests)
