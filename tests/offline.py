@@ -184,8 +184,9 @@ def over_blocks(rows, dtype="bfloat16", heads=16):
 
 CASES = {
     "latent": latent(140, 16, return_lse=True),
-    "latent_32_heads": latent(132, 32, "scaled"),
-    "latent_many_heads": latent(140, 64),
+    "latent_8_heads": latent(140, 8, "scaled"),
+    "latent_32_heads": latent(164, 32, "scaled"),
+    "latent_many_heads": latent(164, 64),
     "latent_with_a_window": latent(100, 128, "paged"),
     "over_blocks_in_pairs": over_blocks(300),
     "over_blocks": over_blocks(140, "float8_e4m3fn"),

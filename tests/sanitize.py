@@ -32,7 +32,7 @@ from tests.fp8 import support as fp8_support
 from tests.guarded import Guards
 from tests.kda import support as kda_support
 from tests.random_calls import NAMES, random_call
-from tests.support import BF16, CHILD_PATH, ints, problem, random_scores
+from tests.support import BF16, CHILD_PATH, E4M3, ints, problem, random_scores
 
 SHAPES, PARTS, ATTEMPTS, PATIENCE_SECONDS = 4, 6, 3, 300
 RANDOM = SHAPES * len(NAMES)
@@ -91,9 +91,10 @@ def calls():
     for family, row_starts in ("gdn", ints(0, 300, 301)), ("kda", ints(0, 290, 7, 200, *[-9] * 40)):
         slots = [3, 1, 0, *[-1] * 40][: len(row_starts) - 1]  # The second's requests overlap, which must not fault.
         yield f"{family}_prefill", Layer(family).arguments(slots, 301) | dict(row_starts=row_starts)
-    for kind, rows, heads in ("bf16", 133, 16), ("scaled", 90, 32), ("paged", 67, 128):  # Whole rows, and split ones.
+    for kind, rows, heads in ("bf16", 133, 16), ("scaled", 170, 32), ("paged", 67, 128):  # Whole rows, and split ones.
         yield "sparse_attention", attention.latent_call(0, kind, rows, heads, 200)[0]
-    yield "block_attention", attention.block_call(0, BF16, 134, 16, 1, 4)[0]
+    for dtype, rows in (BF16, 220), (E4M3, 134):
+        yield "block_attention", attention.block_call(0, dtype, rows, 16, 1, 4)[0]
     yield "gdn_decode", Layer("gdn", heads=(1, 9)).arguments([1, 0], 2)
     for chunked in (False, True):
         x = kda_support.problem([2, 0] + [-1] * 31, 9, heads=3, ring=True, norm=True, pool=33)

@@ -38,6 +38,12 @@ class BlockLists:
     def is_fp8(self) -> bool:
         return self.k.dtype.itemsize == 1
 
+    def prefetch(self, row: Value, kv_head: Value, first: Value, stop: Value, thread: Value) -> None:
+        lists.prefetch(self.blocks[kv_head][row], 0, lanes.INT_MAX, thread)
+        for by_row in self.lengths, getattr(self.table, tables.by_row(self.table)):
+            if len(by_row.shape) == 1:
+                by_row.at(row).prefetch(where=thread == 0)
+
     def open(self, row: Value, kv_head: Value) -> "_Listing":
         length = lanes.clamp(self.lengths.integer(row), 0, tables.capacity(self.table))
         return _Listing(self, kv_head, self.blocks[kv_head][row], tables.Line.of(self.table, row), length)
@@ -67,10 +73,10 @@ class _Listing:
         position = lanes.pick(self._has(block), (block - entry) * size + place, self.length)
         return position, position < self.length
 
-    def rows(self, tile: Value, numbers: list[Value]) -> list[Row]:
-        positions, visible = zip(*(self._position(tile, number) for number in numbers), strict=True)
-        pools, is_fp8 = (self.of.k, self.of.v), self.of.is_fp8
-        return [
-            Row(lanes.below(slot, self.of.k.shape[0]), [Run(x.at(slot, self.kv_head), _PIECES, is_fp8) for x in pools])
-            for slot in self.line.slots(list(positions), list(visible))
-        ]
+    def entry(self, tile: Value, number: Value) -> Value:
+        return self.line.fetch(*self._position(tile, number))
+
+    def row(self, tile: Value, number: Value, entry: Value) -> Row:
+        slot, of = self.line.slot(self._position(tile, number)[0], entry), self.of
+        runs = [Run(pool.at(slot, self.kv_head), _PIECES, of.is_fp8) for pool in (of.k, of.v)]
+        return Row(lanes.below(slot, of.k.shape[0]), runs)

@@ -1,8 +1,7 @@
 """The kernel that joins the segments of split rows. A CTA has one piece of one team's heads."""
 
-import functools
-
-from pallas_kernels.attention.softmax import Shelf, Summary, Team
+from pallas_kernels.attention.shelf import Shelf
+from pallas_kernels.attention.teams import Team
 from pallas_kernels.attention.work import Results
 from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.kernel import Cta
@@ -10,9 +9,12 @@ from pallas_kernels.gpu.memory import Global
 
 
 def join_segments(cta: Cta, *, results: Results, shelves: Global, segments: int, pieces: int) -> None:
-    config, unit = results.config, lanes.divide(cta.index, pieces)
-    whole, piece = lanes.divide(unit, config.teams), cta.index - unit * pieces
-    team, index = Team(config.heads, 0, cta.thread, cta.shared.exchange), unit - whole * config.teams
+    whole, team = lanes.divide(cta.index, pieces), Team.of(results.config.heads, cta.thread)
+    piece, target = cta.index - whole * pieces, results.target(results.place(whole))
+    mine = [Shelf(shelves[whole * segments + i], team, piece, target.heads) for i in range(segments)]
     lanes.await_previous_kernel()
-    summaries = [Shelf(shelves[whole * segments + i][index], team).load([piece]) for i in range(segments)]
-    team.finish(functools.reduce(Summary.joined, summaries), results.target(results.place(whole), index), piece)
+    (softmax, sums), *others = [(x.load_softmax(), x.load(0)) for x in mine]
+    for later, its_sums in others:
+        softmax, factors = softmax.joined(later)
+        sums = factors.join(sums, its_sums)
+    target.store(team, piece, 0, sums, softmax.finish(team, target, piece == 0))

@@ -6,14 +6,15 @@ paged     a page    | for each slot 448: e4m3, and 128: BF16 | for each slot 8: 
 """
 
 import dataclasses
+import functools
 from typing import Literal
 
 import jax
+from jax import lax
 
 from pallas_kernels.attention import lists
 from pallas_kernels.attention.rows import PIECE, TILE, Row, Run, Scales
 from pallas_kernels.gpu import lanes
-from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Global, Pointer
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
@@ -25,18 +26,9 @@ SCALED_BYTES, PAGED_BYTES = 656, 584
 _PIECES = LATENT // PIECE
 _SCALE_BYTES, _EXPONENT_BYTES = 16, 8
 _PAGED_ROW_BYTES = PAGED_BYTES - _EXPONENT_BYTES
-_FLOAT_EXPONENT = 23
 
 type _Place = tuple[Value, Pointer, Pointer]
 """Whether a slot exists, where its row begins, and where its scales do."""
-
-
-def _from_scales(words: list[Value]) -> Floats:
-    return Floats([x for x in words for _ in range(_PIECES // len(words))])
-
-
-def _from_exponents(words: list[Value]) -> Floats:
-    return Floats([(words[i // 4] >> 8 * (i % 4) & 255) << _FLOAT_EXPONENT for i in range(_PIECES - 1)])
 
 
 @pytree
@@ -49,8 +41,10 @@ class Selected:
         *lead, _ = self.cache.shape
         return lanes.below(slot, lead[0] * lead[1] if len(lead) > 1 else lead[0])
 
-    def find(self, row: Value, place: Value, is_paged: bool) -> _Place:
-        slot = self.slots.integer(row, place, where=lanes.below(place, self.slots.shape[1]))
+    def entry(self, row: Value, place: Value) -> Value:
+        return self.slots.integer(row, place, where=lanes.below(place, self.slots.shape[1]))
+
+    def find(self, slot: Value, is_paged: bool) -> _Place:
         exists = self.has(slot)
         if not is_paged:
             return exists, self.cache.at(slot), self.cache.at(slot).advance(LATENT)
@@ -78,6 +72,15 @@ class LatentLists:
     def is_fp8(self) -> bool:
         return self.format != "bf16"
 
+    @property
+    def extra_tiles(self) -> Value:
+        return lanes.divide_up(self.extra.slots.shape[1], TILE) if self.extra else 0
+
+    def prefetch(self, row: Value, kv_head: Value, first: Value, stop: Value, thread: Value) -> None:
+        for selected, before in (self.extra, 0), (self.main, self.extra_tiles):
+            if selected:
+                lists.prefetch(selected.slots[row], (first - before) * TILE, (stop - before) * TILE, thread)
+
     def open(self, row: Value, kv_head: Value) -> "_Listing":
         return _Listing(self, row)
 
@@ -85,35 +88,36 @@ class LatentLists:
 @dataclasses.dataclass(frozen=True)
 class _Listing:
     of: LatentLists
-    row: Value
-
-    @property
-    def _extra_tiles(self) -> Value:
-        return lanes.divide_up(self.of.extra.slots.shape[1], TILE) if self.of.extra else 0
+    index: Value
+    """Of the row."""
 
     def stop(self, first: Value, stop: Value) -> Value:
-        main, before = self.of.main, self._extra_tiles
+        main, before = self.of.main, self.of.extra_tiles
         places = (lanes.greatest(tile - before, 0) * TILE for tile in (first, stop))
-        used = lists.used(main.slots[self.row], next(places), next(places), main.has)
+        used = lists.used(main.slots[self.index], next(places), next(places), main.has)
         return lanes.least(before + lanes.divide_up(used, TILE), stop)
 
-    def rows(self, tile: Value, numbers: list[Value]) -> list[Row]:
-        return [self._row(*self._find(tile, number)) for number in numbers]
-
-    def _find(self, tile: Value, number: Value) -> _Place:
-        is_paged, of = self.of.format == "paged", self.of
-        found = of.main.find(self.row, (tile - self._extra_tiles) * TILE + number, is_paged)
+    def entry(self, tile: Value, number: Value) -> Value:
+        of = self.of
+        slot = of.main.entry(self.index, (tile - of.extra_tiles) * TILE + number)
         if not of.extra:
-            return found
-        exists, *pointers = of.extra.find(self.row, tile * TILE + number, is_paged)
-        start, scales = jax.tree.map(lambda a, b: lanes.pick(exists, a, b), pointers, list(found[1:]))
-        return exists | found[0], start, scales
+            return slot
+        return lanes.pick(tile < of.extra_tiles, of.extra.entry(self.index, tile * TILE + number), slot)
+
+    def row(self, tile: Value, number: Value, entry: Value) -> Row:
+        is_paged, of = self.of.format == "paged", self.of
+        found = of.main.find(entry, is_paged)
+        if of.extra:
+            found = jax.tree.map(
+                functools.partial(lax.select, tile < of.extra_tiles), of.extra.find(entry, is_paged), found
+            )
+        return self._row(*found)
 
     def _row(self, exists: Value, start: Pointer, scales: Pointer) -> Row:
         if self.of.format == "bf16":
             return Row(exists, [Run(start, self.of.key_pieces)])
         if self.of.format == "scaled":
             runs = [Run(start, _PIECES, is_fp8=True), Run(scales.advance(_SCALE_BYTES), 1)]
-            return Row(exists, runs, Scales(scales, _SCALE_BYTES, _from_scales))
+            return Row(exists, runs, Scales(scales, are_exponents=False))
         runs = [Run(start, _PIECES - 1, is_fp8=True), Run(start.advance(LATENT - PIECE), 1)]
-        return Row(exists, runs, Scales(scales, _EXPONENT_BYTES, _from_exponents))
+        return Row(exists, runs, Scales(scales, are_exponents=True))

@@ -10,6 +10,8 @@ from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
 
+_LINE_ENTRIES = 16
+"""In 128 bytes, at least."""
 _LOADS = 8
 """For each lane, in one turn of `used`."""
 
@@ -20,8 +22,11 @@ class Listing(Protocol):
     def stop(self, first: Value, stop: Value) -> Value:
         """Of these tiles, the one from which on all are empty. A whole warp must ask."""
 
-    def rows(self, tile: Value, numbers: list[Value]) -> list[Row]:
-        """Some of a tile's keys, each followed by its value, if that is not a part of it."""
+    def entry(self, tile: Value, number: Value) -> Value:
+        """Of one of a tile's keys. Reading it and using it are two steps, so that other work can go between."""
+
+    def row(self, tile: Value, number: Value, entry: Value) -> Row:
+        """The key, followed by its value, if that is not a part of it."""
 
 
 class Lists(Protocol):
@@ -37,11 +42,20 @@ class Lists(Protocol):
     @property
     def is_fp8(self) -> bool: ...
 
+    def prefetch(self, row: Value, kv_head: Value, first: Value, stop: Value, thread: Value) -> None:
+        """What a listing reads first for these tiles. A warpgroup asks."""
+
     def open(self, row: Value, kv_head: Value) -> Listing: ...
 
 
 def pieces(lists: Lists) -> int:
     return max(lists.key_pieces, lists.value_pieces.stop)
+
+
+def prefetch(entries: Global, first: Value, stop: Value, thread: Value) -> None:
+    """The start of a range."""
+    place = first + _LINE_ENTRIES * thread
+    entries.at(place).prefetch(where=(place >= 0) & (place < lanes.least(stop, entries.shape[0])))
 
 
 def used(entries: Global, first: Value, stop: Value, counts: Callable[[Value], Value]) -> Value:

@@ -17,6 +17,9 @@ _SUFFIXES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _JOIN = ".reg .b64 address; mov.b64 address, $pointer;"
 """Opens a statement that needs a `Pointer`'s two words as one register."""
 
+EVICT_FIRST, EVICT_LAST = 0x12F0 << 48, 0x14F0 << 48
+"""Policies for L2, as `createpolicy.fractional` gives them."""
+
 type _Arrays = Sequence[np.ndarray]
 
 
@@ -24,6 +27,11 @@ def _joined(pointer: _Arrays) -> np.ndarray:
     """The twin of `_JOIN`."""
     low, high = pointer
     return low.view(np.uint32).astype(np.int64) | high.astype(np.int64) << 32
+
+
+def _hinted(policy: int | None) -> tuple[str, str]:
+    """An access's qualifier, and its last operand."""
+    return (".L2::cache_hint", f", {policy}") if policy else ("", "")
 
 
 def pack(pieces: list[Value], size: int) -> list[Value]:
@@ -61,7 +69,9 @@ class Pointer(NamedTuple):
         asm = f"{_JOIN} mad.wide.s32 address, $index, $stride, address; mov.b64 $out, address;"
         return Pointer(*ptx(asm, pointer=self, index=index, stride=stride, outs=[jnp.int32] * 2, twin=twin, pure=True))
 
-    def load(self, size: int, *, offset: int = 0, where: Value = True, other: Value | None = None) -> list[Value]:
+    def load(
+        self, size: int, *, offset: int = 0, where: Value = True, other: Value | None = None, policy: int | None = None
+    ) -> list[Value]:
         """`size` aligned bytes as words, zero-extended if fewer than four.
 
         Threads for which `where` is false read nothing and get `other` in each word, or anything if that is None.
@@ -70,7 +80,8 @@ class Pointer(NamedTuple):
         words, defaults = [f"word{i}" for i in range(max(size // 4, 1))], [] if other is None else [other]
         asm = f"{_JOIN} .reg .b32 word<4>;"
         asm += "".join(f"mov.b32 {word}, $defaults;" for word in words if defaults)
-        asm += f"@$where ld.global.{_SUFFIXES[size]} {vector(words)}, [address+{offset}];"
+        hint, operand = _hinted(policy)
+        asm += f"@$where ld.global{hint}.{_SUFFIXES[size]} {vector(words)}, [address+{offset}]{operand};"
         asm += "".join(f"mov.b32 $out[{i}], {word};" for i, word in enumerate(words))
 
         def twin(machine: Machine, pointer: _Arrays, where: np.ndarray, defaults: _Arrays) -> _Arrays:
@@ -95,11 +106,14 @@ class Pointer(NamedTuple):
 
         ptx(f"{_JOIN} @$where prefetch.global.L2 [address+{offset}];", pointer=self, where=where, twin=twin)
 
-    def store(self, size: int, words: Sequence[Value], *, offset: int = 0, where: Value = True) -> None:
+    def store(
+        self, size: int, words: Sequence[Value], *, offset: int = 0, where: Value = True, policy: int | None = None
+    ) -> None:
         def twin(machine: Machine, pointer: _Arrays, where: np.ndarray, words: _Arrays) -> None:
             machine.store(_joined(pointer) + offset, size, where, words)
 
-        asm = f"{_JOIN} @$where st.global.{_SUFFIXES[size]} [address+{offset}], $words;"
+        hint, operand = _hinted(policy)
+        asm = f"{_JOIN} @$where st.global{hint}.{_SUFFIXES[size]} [address+{offset}], $words{operand};"
         ptx(asm, pointer=self, where=where, words=words, twin=twin)
 
 

@@ -33,12 +33,11 @@ from jaxlib.mlir.dialects import vector
 from pallas_kernels.gpu import tensor_core, unstable
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.kernel import CLUSTER_AXIS, GRID_AXIS, ONE_BYTE, WARPGROUP_AXIS, Kernel, Layout, Passed
+from pallas_kernels.gpu.memory import EVICT_FIRST
 from pallas_kernels.gpu.ptx import Value
 
 _ENDLESS = 2**31 - 1
 _TMA_ALIGNMENT = 16
-_EVICT_FIRST = 0x12F0 << 48
-"""What `createpolicy.fractional.L2::evict_first` gives."""
 _SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
@@ -100,7 +99,13 @@ class Gathered(Rows):
 
 def read_once() -> None:
     """Says of the latest copy to shared memory that L2 should drop its source first. It is only a hint."""
-    plgpu.inline_mgpu()(lambda _: unstable.hint_latest_copy(_EVICT_FIRST))()
+    plgpu.inline_mgpu()(lambda _: unstable.hint_latest_copy(EVICT_FIRST))()
+
+
+def arrive_twice(barrier: Any) -> None:
+    """Now, and again once this thread's `Shared.copy_from`s have landed. It does not wait for them."""
+    plgpu.barrier_arrive(barrier)
+    plgpu.inline_mgpu()(lambda _: unstable.arrive_again_after_copies())()
 
 
 def registers(products: jax.Array) -> list[list[Value]]:

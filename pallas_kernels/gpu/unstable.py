@@ -155,6 +155,14 @@ def hint_latest_copy(policy: int) -> None:
         copy.asm_string = ir.StringAttr.get(hinted)
 
 
+def arrive_again_after_copies() -> None:
+    """While lowering: at the barrier just arrived at, since Pallas lets no other instruction have its address."""
+    *_, arrival = ir.InsertionPoint.current.block.operations
+    assert "mbarrier.arrive" in str(arrival), "this release of JAX lowers an arrival in another way"
+    with ir.InsertionPoint(arrival):
+        nvvm.cp_async_mbarrier_arrive(arrival.operands[0], noinc=True)
+
+
 @functools.cache
 def assembler_version() -> int:
     """The newest PTX version of the `ptxas` that Mosaic will use, as 90 for 9.0; 0 if it has none that works."""

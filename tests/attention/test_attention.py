@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import pallas_kernels as pk
 from pallas_kernels import bridge
+from pallas_kernels.attention import launch
 from tests.attention.support import FORMATS, SCALE, assert_attends_alike, block_call, exactly, latent_call
 from tests.support import BF16, E4M3, ON_GPU, REFERENCE, arrays, assert_same, recording_kernels, tensors
 
@@ -61,19 +62,35 @@ def rows_of(call, rows):
 @pytest.mark.parametrize(
     ("name", "kind", "heads"),
     [("sparse_attention", "bf16", 16), ("block_attention", BF16, 16)]
-    + [("sparse_attention", kind, heads) for kind in ("bf16", "scaled") for heads in (32, 128) if ON_GPU],
+    + [("sparse_attention", kind, heads) for kind in ("bf16", "scaled") for heads in (8, 32, 128) if ON_GPU]
+    + [("block_attention", E4M3, 16)] * ON_GPU,
 )
 def test_a_row_has_the_same_bits_whole_or_split_in_any_batch(torch_ops, name, kind, heads):
-    rows, k = (280, 2048) if ON_GPU else (34, 256)
+    rows, k = (412, 2048) if ON_GPU else (34, 256)
     if name == "sparse_attention":
         call, _ = latent_call(0, kind, rows, heads, k)
     else:
         call, _ = block_call(0, kind, rows, heads, 1, k // 128)
     with recording_kernels() as used:
         whole = getattr(torch_ops, name)(**call)
-    assert {x.body.__name__ for x in used} & {"attend", "attend_in_tiles"} and len(used) == 3
+    with recording_kernels() as split:
+        getattr(torch_ops, name)(**rows_of(call, slice(0, 1)))
+    assert len(used) in (1, 3) and len(split) == 2  # Split rows take two kernels.
     for part in slice(0, 1), slice(3, 6), *[slice(10, 50), slice(50, None)] * ON_GPU:
         assert_same(getattr(torch_ops, name)(**rows_of(call, part)), tuple(x[part] for x in whole))
+
+
+@pytest.mark.skipif(ON_GPU, reason="there the sizes of the batches above choose each team")
+def test_every_team_gives_the_same_bits(torch_ops, monkeypatch):
+    call, results = block_call(0, BF16, 2, 40, 1, 3, sink=True)[0], []
+    for heads, worth_a_wave in (16, 10), (32, 0), (64, 0), (64, 10):
+        monkeypatch.setattr(launch, "_heads", lambda *_, heads=heads: (heads,))
+        monkeypatch.setattr(launch, "_WORTH_A_WAVE", worth_a_wave)
+        with recording_kernels() as used:
+            results.append(torch_ops.block_attention(**call))
+        assert len(used) == 1 + bool(worth_a_wave)
+        assert_same(results[-1], results[0])
+    bridge.plans.sites.clear()
 
 
 def test_an_empty_row_gives_zeros_whatever_its_query(torch_ops):
