@@ -4,8 +4,11 @@ The models have their real widths, and two layers with dense MLPs.
 """
 
 import argparse
+import collections
+import contextlib
 import pathlib
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -63,25 +66,40 @@ def _change(a: _Run, b: _Run) -> float:
 def _model(name: str) -> Any:
     config = transformers.AutoConfig.for_model(name, **_COMMON | _MODELS[name])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    offsets = [x for x in model.parameters() if x.ndim == 1 and not x.any()]  # MiniMax's norms add 1 to theirs.
     weights.make_lifelike(model)
+    for x in offsets:
+        x.zero_()
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight *= _ATTENTION_GAIN
     return model
 
 
+def _with_picks(model: Any, prompt: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor | None]) -> _Run:
+    with contextlib.ExitStack() as hooks:
+        for indexer in filter(None, (layer.self_attn.indexer for layer in model.model.layers)):
+            hooks.enter_context(indexer.register_forward_hook(lambda _, __, picks: change(picks)))
+        return _generate(model, prompt)
+
+
 def _row(name: str) -> list[str]:
-    """Another context before the same last token shows what wrong attention would do to the logits."""
+    """Rounding decides near ties in the second layer's indexer, so the verdict is on a run given the model's own picks.
+
+    Another context before the same last token shows what wrong attention would do to the logits.
+    """
     torch.manual_seed(0)
     with torch.device("cuda"):
         model, (prompt, other) = _model(name), torch.randint(4, VOCABULARY, (2, 1, _PROMPT))
     other[:, -1] = prompt[:, -1]
-    own, patched = _best(model, prompt), patch(model, sparse_attention=True)
-    ours, unrelated = _best(model, prompt), _generate(model, other)
+    own, picks = _best(model, prompt), collections.deque[torch.Tensor]()
+    leader = _with_picks(model, prompt, lambda x: picks.append(x.cpu()))
+    patched = patch(model)
+    ours, follower = _best(model, prompt), _with_picks(model, prompt, lambda _: picks.popleft().cuda())
     assert all(tally["served"] for tally in patched.calls.values()), patched.calls
-    change, control = _change(own, ours), _change(own, unrelated)
-    verdict = "agree" if change <= compare.TOLERANCE < control else "FAILED"
+    changes = _change(own, ours), _change(leader, follower), _change(own, _generate(model, other))
+    verdict = "agree" if changes[1] <= compare.TOLERANCE < changes[2] else "FAILED"
     figures = own.seconds, ours.seconds, own.seconds / ours.seconds, own.gib, ours.gib
-    return [name, *(f"{x:.2f}" for x in figures), f"{change:.3f}", f"{control:.3f}", verdict]
+    return [name, *(f"{x:.2f}" for x in figures), *(f"{x:.3f}" for x in changes), verdict]
 
 
 def main() -> None:
@@ -93,7 +111,8 @@ def main() -> None:
     if obstacle := runner.obstacle():
         raise SystemExit(f"The benchmark cannot run: {obstacle}.")
     machine = runner.machine() | {"transformers": transformers.__version__}
-    head = "model, seconds, patched, speed-up, peak GiB, patched, change in logits, with another context, logits"
+    head = "model, seconds, patched, speed-up, peak GiB, patched, "
+    head += "change in logits, with the same picks, with another context, logits"
     table = report.table(head, map(_row, _MODELS))
     text = f"# {_NEW_TOKENS} tokens after a prompt of {_PROMPT:,}\n\n{report.line(machine)}\n\n{table}\n"
     arguments.out.mkdir(parents=True, exist_ok=True)

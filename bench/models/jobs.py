@@ -36,10 +36,9 @@ class Job:
         return pathlib.Path(self.folder, f"{self.model_name}-{self.variant_name}-{self.mode}")
 
     def environment(self) -> dict[str, str]:
-        families = "1,attention" if any(x.startswith("attention.") for x in self.variant.hooks) else "1"
         return {
             _VARIABLE: json.dumps(vars(self)),
-            "PALLAS_KERNELS_SGLANG": "0" if self.mode == "off" else families,
+            "PALLAS_KERNELS_SGLANG": "0" if self.mode == "off" else self.model.families,
             "SGLANG_DSV4_FP4_EXPERTS": "0",  # SGLang would read their type from the checkpoint.
             "TRITON_CACHE_AUTOTUNING": "1",  # So that both sides launch the kernels that they share in the same way.
             "TORCHDYNAMO_DISABLE": "1",  # Compiling SGLang's few small torch functions would double a run's length.

@@ -53,6 +53,8 @@ class Model:
     settings: Settings = dataclasses.field(default_factory=dict)
     without_fa3: Settings = dataclasses.field(default_factory=dict)
     """Arguments that avoid FlashAttention 3, SGLang's default on Hopper, where that is not installed."""
+    families: str = "1"
+    """The plugin's setting."""
 
 
 _CHAINS = dict(speculative_algorithm="NGRAM", speculative_num_draft_tokens=4, speculative_ngram_max_bfs_breadth=1)
@@ -105,8 +107,7 @@ _QWEN = dataclasses.replace(
     },
 )
 
-_OVER_BLOCKS = "minimax.prefill", "attention.blocks_prefill", "attention.blocks_decode"
-_MINIMAX = Model(
+_MINIMAX_INDEXER = Model(
     shape="7 sparse layers and a dense one, of 16 query heads and 1 index head",
     config=_COMMON
     | dict(architectures=["MiniMaxM3SparseForCausalLM"], model_type="mixtral", num_hidden_layers=8)
@@ -129,12 +130,20 @@ _MINIMAX = Model(
     variants={
         "decode": Variant(32768, ("minimax.decode", "minimax.prefill")),
         "verify": Variant(32768, ("minimax.verify", "minimax.prefill"), _CHAINS),
-        "attention": Variant(32768, ("minimax.decode", *_OVER_BLOCKS)),
-        "attention-in-verify": Variant(32768, ("minimax.verify", *_OVER_BLOCKS), _CHAINS),
     },
     prompts=(300, 4500, 7001, 12000),
-    checks=("broken", "audited"),
+    checks=("broken",),
     without_fa3=dict(attention_backend="triton", page_size=128),
+    families="minimax",
+)
+_MINIMAX = dataclasses.replace(
+    _MINIMAX_INDEXER,
+    variants={
+        name: dataclasses.replace(x, hooks=(*x.hooks, "attention.blocks_prefill", "attention.blocks_decode"))
+        for name, x in _MINIMAX_INDEXER.variants.items()
+    },
+    checks=("audited",),
+    families="1",
 )
 
 _V4_FAMILY = (
@@ -203,13 +212,14 @@ _V32_RANK = dataclasses.replace(
     _V32,
     shape=f"{_V32.shape}, with the 16 attention heads of one rank in eight",
     config=_V32.config | dict(num_attention_heads=16, num_key_value_heads=16),
-    variants={"attention": Variant(16384, ("fp8.decode", "fp8.prefill", "attention.bf16"))},
+    variants={"decode": Variant(16384, ("fp8.decode", "fp8.prefill", "attention.bf16"))},
 )
 
 MODELS = {
     "kimi-linear": _KIMI,
     "qwen3.5": _QWEN,
     "minimax-m3": _MINIMAX,
+    "minimax-m3-indexer": _MINIMAX_INDEXER,
     "deepseek-v4.1": _V41,
     "deepseek-v4": _V4,
     "deepseek-v3.2": _V32,

@@ -13,10 +13,8 @@ from pallas_kernels.bridge.sglang import minimax
 from pallas_kernels.bridge.sglang.common import KERNELS, Server, doublings
 from pallas_kernels.records import TokenTable
 
-MOST_HEADS = 16
+MOST_HEADS = 32
 """With more, FlashMLA is the faster for many rows."""
-_LEAST_LISTS = 4
-"""Of blocks: rows times KV heads. With fewer, Triton's kernel ends sooner."""
 _WARMED_ROWS = 512
 """More rows need no other kernel."""
 
@@ -101,7 +99,6 @@ def flash_decode_with_gqa_share_sparse(
     hisparse_slots: Tensor | None = None, out_quant: str = "",
 ) -> Tensor:
     require(hisparse_slots is None, "a cache that is all on the device")
-    require(len(topk_idx) * len(q) >= _LEAST_LISTS, f"{_LEAST_LISTS} rows over all KV heads, to be the faster")
     table, scales = TokenTable(req_to_token, slot_ids), (sm_scale, q_scale, k_scale)
     return _blocks(q, sink, k_cache, v_cache, table, seq_lens, topk_idx, block_size, scales, v_scale)
 

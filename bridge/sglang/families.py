@@ -34,8 +34,6 @@ class Family:
     """With the dotted names of SGLang's functions that each goes round."""
     warm_up: Callable[[Server], None] = lambda server: None
     """Makes every kind of call that runs outside the decode graphs."""
-    is_default: bool = True
-    """It has been timed in a whole server. Any other must be asked for by name."""
 
     @property
     def targets(self) -> list[tuple[str, Hook]]:
@@ -97,7 +95,7 @@ def _attention() -> Family:
     for phase in "decode", "prefill":
         adapter = getattr(x, f"flash_{phase}_with_gqa_share_sparse")
         hooks |= _named_alike(f"attention.blocks_{phase}", adapter, f"{_MINIMAX}.{phase}.topk_sparse")
-    return Family(hooks, x.warm_up, is_default=False)
+    return Family(hooks, x.warm_up)
 
 
 def _delta_layer(gate: str, backend: str, verifies_in: str) -> dict[Hook, list[str]]:

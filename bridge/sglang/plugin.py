@@ -139,7 +139,7 @@ def _wanted(names: list[str]) -> dict[str, families.Family]:
     known = families.make()
     if not {"1", *known} >= set(names):
         raise ValueError(f"{SETTING} must be 0, 1 or some of {','.join(known)}, got {','.join(names)!r}")
-    return {name: family for name, family in known.items() if name in names or ("1" in names and family.is_default)}
+    return {name: family for name, family in known.items() if name in names or "1" in names}
 
 
 def _obstacle() -> str | None:
@@ -155,7 +155,7 @@ def _obstacle() -> str | None:
 
 
 def register() -> Plugin | None:
-    """`PALLAS_KERNELS_SGLANG` names families, with commas between. 1 stands for the default ones."""
+    """`PALLAS_KERNELS_SGLANG` names families, with commas between. 1 stands for all."""
     if not (asked := asked_of_sglang()):
         return None
     wanted = _wanted(names := [name.strip() for name in asked.split(",")])

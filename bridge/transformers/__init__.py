@@ -74,8 +74,8 @@ def _is_wanted(module: torch.nn.Module, sparse_attention: bool) -> bool:
     return sparse_attention or _ADAPTERS[kind.__name__] is not _LATENT
 
 
-def patch(model: torch.nn.Module, *, implementation: Implementation = None, sparse_attention: bool = False) -> Patch:
-    """Replaces, in place, the linear attention or the indexers of Kimi, Qwen, MiniMax, DeepSeek and GLM-5.
+def patch(model: torch.nn.Module, *, implementation: Implementation = None, sparse_attention: bool = True) -> Patch:
+    """Replaces, in place, the linear or sparse attention of Kimi, Qwen, MiniMax, DeepSeek and GLM-5.
 
     No weight changes or is copied, and a cache stays usable by the model's own code. That code still runs in training,
     under `torch.compile`, and for any call that our kernels do not take.
@@ -83,7 +83,7 @@ def patch(model: torch.nn.Module, *, implementation: Implementation = None, spar
     Args:
         implementation: By default our kernels serve where they can run, and the model's own code elsewhere. With "xla"
             our references serve instead, on any device: slow, but a way to try the patch without a GPU.
-        sparse_attention: Also attend to the picks alone, in MiniMax-M3, DeepSeek-V3.2 and GLM-5. The last two then
+        sparse_attention: Attend to the picks alone, in MiniMax-M3, DeepSeek-V3.2 and GLM-5. The last two then
             cache latents, so with Transformers 5.17 their own code needs a new cache after `undo`.
     """
     if not isinstance(model, torch.nn.Module):

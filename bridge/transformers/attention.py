@@ -70,14 +70,23 @@ def expand_cache(layer: Layer, *_: Any, past_key_values: Any = None, **__: Any) 
         cached.keys, cached.values = layer.module.expand_kv(cached.keys, cached.values)
 
 
+def _slots(picks: Tensor, mask: Tensor, pool: int) -> Tensor:
+    """In a pool that has the requests one after another. One request's decode step is bound by the number of calls."""
+    if (batch := len(picks)) == 1:
+        return picks.where(_kept(mask.gather(2, picks)), -1)
+    starts = torch.arange(0, pool, pool // batch, device=picks.device).view(-1, 1, 1)
+    return (starts + picks).where(_kept(mask.expand(batch, -1, -1).gather(2, picks)), -1)
+
+
 def _attend_absorbed(layer: Layer, q: Tensor, q_rope: Tensor, latents: Tensor, slots: Tensor) -> Tensor:
     """The matrices that would expand every key and value are applied to the queries and the results instead."""
     attention = layer.module
     by_head = attention.kv_b_proj.weight.view(attention.num_heads, -1, LATENT)
     to_keys, to_values = by_head.split([attention.qk_nope_head_dim, attention.v_head_dim], 1)
     absorbed = q.new_empty(attention.num_heads, len(q), LATENT + ROPE)
-    torch.bmm(q.transpose(0, 1), to_keys, out=absorbed[..., :LATENT])
-    absorbed[..., LATENT:] = q_rope.transpose(0, 1)
+    latent_part, rope_part = absorbed.split_with_sizes([LATENT, ROPE], 2)
+    torch.bmm(q.transpose(0, 1), to_keys, out=latent_part)
+    rope_part.copy_(q_rope.transpose(0, 1))
     out = api.sparse_attention(absorbed.transpose(0, 1), latents, slots, scale=attention.scaling, **layer.options)
     return attention.o_proj(torch.bmm(out.transpose(0, 1), to_values.mT).transpose(0, 1).flatten(1))
 
@@ -113,11 +122,10 @@ def forward_latent(
         if x.indexer is not None:
             picks = x.indexer(hidden_states, q_resid, position_embeddings, mask, position_ids, past_key_values)
         assert picks is not None, "a layer without an indexer needs an earlier one's picks"
-        cache = torch.cat(kept, -1)
-        starts = torch.arange(0, batch * cache.shape[2], cache.shape[2], device=cache.device)[:, None, None]
-        slots = (starts + picks).where(_kept(mask.expand(batch, -1, -1).gather(2, picks.long())), -1)
-        rows = (y.flatten(0, 1).split(_SLAB) for y in (q, q_rope.transpose(1, 2), slots))
-        slabs = [_attend_absorbed(layer, a, b, cache.view(-1, LATENT + ROPE), c) for a, b, c in zip(*rows, strict=True)]
+        cache = torch.cat(kept, -1).view(-1, LATENT + ROPE)
+        rows = [y.flatten(0, 1) for y in (q, q_rope.transpose(1, 2), _slots(picks, mask, len(cache)))]
+        parts = zip(*(y.split(_SLAB) for y in rows), strict=True) if batch * tokens > _SLAB else [rows]
+        slabs = [_attend_absorbed(layer, a, b, cache, c) for a, b, c in parts]
     out = (torch.cat(slabs) if len(slabs) > 1 else slabs[0]).view(batch, tokens, -1)
     return (out, None, picks) if hasattr(x, "skip_topk") else (out, None)
 

@@ -49,11 +49,10 @@ def call_the_writer(registered):
     assert around(lambda *_, **__: "SGLang's", *[None] * 7, ratio=1) == "SGLang's"
 
 
-@pytest.mark.parametrize(("asked", "unhooked"), [("1, attention", set()), ("1", {"attention"})])
-def test_every_family_is_hooked_but_attention_only_by_name(registered, monkeypatch, asked, unhooked):
-    monkeypatch.setenv(plugin.SETTING, asked)
+def test_every_family_is_hooked(registered, monkeypatch):
+    monkeypatch.setenv(plugin.SETTING, "1")
     assert not plugin.register().left_out
-    assert {name for name, x in families.make().items() if dict(x.targets).keys() - registered.keys()} == unhooked
+    assert all(dict(x.targets).keys() <= registered.keys() for x in families.make().values())
 
 
 @pytest.mark.parametrize("name", ["make_full_topk_indexer", "make_candidate_indexer"])

@@ -39,15 +39,16 @@ def test_generate_gives_the_models_own_scores(kind, way, monkeypatch):
     monkeypatch.setattr(attention, "_SLAB", 30)
     name, changes = MODELS[kind]
     WAYS[way](model := make(kind, **changes), leader := Steering())
-    patched = patch(model, sparse_attention=True)
+    patched = patch(model)
     WAYS[way](model, follower := Steering(leader))
-    assert 0 < follower.change <= TOLERANCE and patched.calls[name]["served"] and not patched.calls[name]["handed_back"]
+    assert follower.change or ON_GPU  # There torch's kernel can round just as ours does.
+    assert follower.change <= TOLERANCE and patched.calls[name]["served"] and not patched.calls[name]["handed_back"]
 
 
 @pytest.mark.parametrize(("kind", "op"), [("deepseek_v32", "sparse_attention"), ("minimax_m3_vl", "block_attention")])
 def test_a_wrong_kernel_would_be_noticed(kind, op, monkeypatch):
     WAYS["padding"](model := make(kind, **MODELS[kind][1]), leader := Steering())
-    patch(model, implementation="xla", sparse_attention=True)
+    patch(model, implementation="xla")
     right = getattr(api, op)
     monkeypatch.setattr(api, op, lambda q, *rest, **options: right(-q, *rest, **options))
     WAYS["padding"](model, follower := Steering(leader))
@@ -58,7 +59,7 @@ def test_the_cache_holds_latents_and_the_models_own_code_goes_on_from_it():
     model, ids = make("deepseek_v32", **MODELS["deepseek_v32"][1]), prompts()["input_ids"]
     with torch.no_grad():
         want = model(ids).logits[:, -2:]
-        patched = patch(model, implementation="xla", sparse_attention=True)
+        patched = patch(model, implementation="xla")
         cache = transformers.DynamicCache(config=model.config)
         model(ids[:, :-2], past_key_values=cache)
     assert (cache.layers[0].keys.shape, cache.layers[0].values.shape) == ((2, 1, 19, 512), (2, 1, 19, 64))

@@ -1,17 +1,21 @@
 """`patch(model)` on Transformers' own models, against the same models unpatched."""
 
 import copy
+import functools
 import importlib.metadata
 
 import pytest
 import torch
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.transformers import indexer, patch
+from pallas_kernels.bridge import transformers as adapters
+from pallas_kernels.bridge.transformers import indexer
 from tests.bridge.transformers.support import MODELS, Steering, make, prompts
 from tests.support import ON_GPU, ROOT, run_python
 
 pytestmark = pytest.mark.usefixtures("kernels")
+patch = functools.partial(adapters.patch, sparse_attention=False)
+"""With attention's rounding, later indexers could pick otherwise. It has tests of its own."""
 SERVED_BY = (
     dict.fromkeys(MODELS, ("indexer",))
     | dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), ("gdn",))
