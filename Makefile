@@ -26,15 +26,15 @@ compile: uv
 sanitize: uv
 	$(DEVELOP) python -m tests.sanitize
 
-# What needs more downloads: SGLang, with the torch, Transformers and JAX that go with it, and installing the package.
+# What needs more downloads: SGLang and vLLM, with a torch, Transformers and JAX that go with them, and installing the package.
 BESIDE := .tools/beside-sglang
 TEST_BESIDE := JAX_PLATFORMS=cpu CUDA_VISIBLE_DEVICES= PALLAS_KERNELS_UV=$(UV) $(BESIDE)/bin/python -m pytest -n 2 --dist worksteal
 compat: uv
 	$(UV) venv --quiet --clear --python 3.12 $(BESIDE)
 	$(UV) pip install --quiet --no-config --python $(BESIDE) --editable . --group offline -r tests/beside-sglang.txt
-	$(UV) pip install --quiet --no-config --python $(BESIDE) --no-deps sglang==1.0.1
-	$(UV) pip list --quiet --python $(BESIDE) | grep -E '^(jax|sglang|torch|transformers) '
-	$(TEST_BESIDE) tests/bridge/sglang tests/bridge/transformers tests/test_install.py tests/test_silent_faults.py \
+	$(UV) pip install --quiet --no-config --python $(BESIDE) --no-deps sglang==1.0.1 vllm==0.36.0
+	$(UV) pip list --quiet --python $(BESIDE) | grep -E '^(jax|sglang|torch|transformers|vllm) '
+	$(TEST_BESIDE) $(addprefix tests/bridge/,sglang vllm transformers) tests/test_install.py tests/test_silent_faults.py \
 		$(patsubst %,tests/bridge/test_%.py,bridge custom_ops dlpack) tests/gpu/test_tiles.py tests/test_xla_programs.py
 	$(TEST_BESIDE) tests/test_transformations.py tests/topk/test_drop_in.py -k '(top_k or not an_op_under) and not real_model'
 	$(TEST_BESIDE) tests/test_compile.py tests/test_architectures.py tests/bridge/test_loading.py tests/gpu/test_toolchain.py \

@@ -1,12 +1,16 @@
 """What every engine's adapters share: serving a call or handing it back, and counting both."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypedDict
 
 import torch
+
+KERNELS: dict[str, Any] = {"implementation": "pallas"}
+"""A server's own kernels are a better fallback than XLA."""
 
 logger = logging.getLogger(__name__)
 
@@ -15,6 +19,24 @@ def require(condition: Any, what: str) -> None:
     """How an adapter refuses a call. It must do so before it writes anything."""
     if not condition:
         raise ValueError(f"pallas-kernels needs {what}")
+
+
+@contextlib.contextmanager
+def too_late_to_hand_back(what: str) -> Iterator[None]:
+    """Once something is written that the engine's code would write a second time."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise RuntimeError(f"{what} cannot take this call: {error}") from error
+
+
+def doublings(most: int) -> list[int]:
+    """The powers of two below `most`, and that."""
+    return [*(1 << i for i in range((most - 1).bit_length())), most]
+
+
+def rows_each(rows: int, promised: int) -> int:
+    return promised if promised > 1 and rows % promised == 0 else 1
 
 
 def kind_of(*args: Any, **kwargs: Any) -> Hashable:

@@ -22,7 +22,7 @@ LEVELS = [
     "indexer",
     "__init__ api plugins",
     "bridge",
-    "bridge.sglang bridge.transformers demo report selfcheck",
+    "bridge.sglang bridge.transformers bridge.vllm demo report selfcheck",
     "__main__",
 ]
 """A part may import those of earlier lines. Only the shared modules may also import one another."""

@@ -72,9 +72,9 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 @functools.cache
-def install() -> tuple[str, ...]:
+def install(packages: tuple[str, ...] = PACKAGES) -> tuple[str, ...]:
     """Returns the packages that are stood in for. A folder that holds only headers does not count as a package."""
-    specs = {name: importlib.util.find_spec(name) for name in PACKAGES}
+    specs = {name: importlib.util.find_spec(name) for name in packages}
     folders = {
         name: list(spec.submodule_search_locations or ()) if spec else []
         for name, spec in specs.items()

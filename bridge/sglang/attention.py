@@ -8,9 +8,9 @@ from torch import Tensor
 
 from pallas_kernels.attention.latent import LATENT, SCALED_BYTES
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import require
+from pallas_kernels.bridge.hooks import KERNELS, doublings, require
 from pallas_kernels.bridge.sglang import minimax
-from pallas_kernels.bridge.sglang.common import KERNELS, Server, doublings
+from pallas_kernels.bridge.sglang.common import Server
 from pallas_kernels.records import TokenTable
 
 MOST_HEADS = 32

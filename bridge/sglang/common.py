@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-KERNELS: dict[str, Any] = {"implementation": "pallas"}
-"""SGLang's own kernels are a better fallback than XLA."""
 PREFILL_BUDGET = 2**29
 
 
@@ -38,15 +36,6 @@ class Server:
     def blank(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         """Zeros, whose rows share their memory."""
         return self.req_to_token.new_zeros(shape[-1:], dtype=dtype).expand(shape)
-
-
-def doublings(most: int) -> list[int]:
-    """The powers of two below `most`, and that."""
-    return [*(1 << i for i in range((most - 1).bit_length())), most]
-
-
-def rows_each(rows: int, promised: int) -> int:
-    return promised if promised > 1 and rows % promised == 0 else 1
 
 
 def starts_of(counts: list[int], device: torch.device) -> torch.Tensor:

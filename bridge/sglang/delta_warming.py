@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from pallas_kernels.bridge.hooks import doublings
 from pallas_kernels.bridge.sglang import kda, tuples
-from pallas_kernels.bridge.sglang.common import Server, doublings
+from pallas_kernels.bridge.sglang.common import Server
 
 _LONG_PREFILL = 2048
 """Models lay out the projections of few tokens in another way."""

@@ -1,10 +1,10 @@
 """Which of SGLang's functions the plugin hooks, in the families that an operator can name."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from pallas_kernels.bridge.hooks import Hook
+from pallas_kernels.bridge.plugin import Family
 from pallas_kernels.bridge.sglang import (
     attention,
     delta_layers,
@@ -17,27 +17,12 @@ from pallas_kernels.bridge.sglang import (
     tuples,
     writer,
 )
-from pallas_kernels.bridge.sglang.common import Server
 
 _KERNELS, _ATTENTION = "sglang.kernels.ops", "sglang.srt.layers.attention"
 _V4, _V41 = f"{_KERNELS}.attention.dsv4", f"{_ATTENTION}.dsv4.v41_indexer"
 _KDA, _GDN = f"{_ATTENTION}.linear.kda_backend.KDAAttnBackend", f"{_ATTENTION}.linear.gdn_backend.GDNAttnBackend"
 _MINIMAX = f"{_KERNELS}.attention.minimax_sparse"
 _SCATTER = f"{_KERNELS}.mamba.mamba_state_scatter_triton.scatter_mamba_states_after_mtp_verify"
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """Its hooks are applied all together or not at all, since one may rely on what another did."""
-
-    hooks: dict[Hook, list[str]]
-    """With the dotted names of SGLang's functions that each goes round."""
-    warm_up: Callable[[Server], None] = lambda server: None
-    """Makes every kind of call that runs outside the decode graphs."""
-
-    @property
-    def targets(self) -> list[tuple[str, Hook]]:
-        return [(target, hook) for hook, targets in self.hooks.items() for target in targets]
 
 
 def _indexer() -> Family:

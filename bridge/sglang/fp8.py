@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pallas_kernels import checks
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import require
-from pallas_kernels.bridge.sglang.common import KERNELS, PREFILL_BUDGET, Server, rows_each, starts_of
+from pallas_kernels.bridge.hooks import KERNELS, require, rows_each, too_late_to_hand_back
+from pallas_kernels.bridge.sglang.common import PREFILL_BUDGET, Server, starts_of
 from pallas_kernels.indexer.config import FLOAT_WIDTHS
 from pallas_kernels.records import Fp8Cache, PageTable, Selection
 from pallas_kernels.scoring.op import MAX_HEADS
@@ -173,12 +173,10 @@ def forward_c4_indexer(
     cache = Fp8Cache(self.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=c4_indexer.layer_id))
     out = Selection(None if positions is None else positions[:rows], slots[:rows])
     lengths = metadata.compressed_seq_lens[:rows]
-    try:
+    with too_late_to_hand_back("the indexer"):
         api.select_dense(
             q[:rows], weights[:rows], cache, lengths=lengths, k=slots.shape[1], out=out, **options, **KERNELS
         )
-    except (ValueError, TypeError) as error:
-        raise RuntimeError(f"the indexer cannot take this call: {error}") from error
 
 
 def compressed_kind(self: Any, x: Tensor, q_lora: Tensor, c4_indexer: Any, forward_batch: Any, **_: Any) -> Hashable:

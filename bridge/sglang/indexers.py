@@ -11,8 +11,8 @@ from torch import Tensor
 
 from pallas_kernels import checks
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import require
-from pallas_kernels.bridge.sglang.common import KERNELS, PREFILL_BUDGET, Server, gatherer, rows_each, starts_of
+from pallas_kernels.bridge.hooks import KERNELS, require, rows_each
+from pallas_kernels.bridge.sglang.common import PREFILL_BUDGET, Server, gatherer, starts_of
 from pallas_kernels.records import PageTable, Selection, TokenTable
 
 _PAGE_TOKENS = 256

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import kind_of, require
-from pallas_kernels.bridge.sglang.common import KERNELS
+from pallas_kernels.bridge.hooks import KERNELS, kind_of, require
 from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState, KdaWeights
 
 _DIM = 128

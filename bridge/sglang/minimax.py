@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import require
-from pallas_kernels.bridge.sglang.common import KERNELS, Server, gatherer, rows_each
+from pallas_kernels.bridge.hooks import KERNELS, require, rows_each
+from pallas_kernels.bridge.sglang.common import Server, gatherer
 from pallas_kernels.records import PagedTokenTable, TokenTable
 from pallas_kernels.topk import coarse
 

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import require
-from pallas_kernels.bridge.sglang.common import KERNELS
+from pallas_kernels.bridge.hooks import KERNELS, require
 from pallas_kernels.delta.config import DIM
 from pallas_kernels.records import KdaRing, KdaState
 

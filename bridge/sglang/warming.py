@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from pallas_kernels.bridge.sglang.common import Server, doublings
+from pallas_kernels.bridge.hooks import doublings
+from pallas_kernels.bridge.sglang.common import Server
 
 _INNER_BACKENDS = "linear_attn_backend", "full_attn_backend", "prefill_backend", "decode_backend", "sparse", "dense"
 

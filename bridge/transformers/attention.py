@@ -3,8 +3,7 @@
 A mask may be anything that keeps or drops: a boolean one, or an additive one, which keeps where it is 0.
 """
 
-import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from pallas_kernels import checks
 from pallas_kernels.attention import blocks
 from pallas_kernels.attention.latent import LATENT, ROPE
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import require
+from pallas_kernels.bridge.hooks import require, too_late_to_hand_back
 from pallas_kernels.bridge.transformers.common import Layer
 from pallas_kernels.records import Span, Table, TokenTable
 
@@ -42,15 +41,6 @@ def _check(layer: Layer, hidden_states: Tensor, cache: Any) -> None:
 
 def _kind(layer: Layer, hidden_states: Tensor, cache: Any) -> Hashable:
     return layer.kind(hidden_states), torch.is_grad_enabled(), layer.module.config._attn_implementation, _grows(cache)
-
-
-@contextlib.contextmanager
-def _too_late_to_hand_back() -> Iterator[None]:
-    """Once the cache has the new tokens."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise RuntimeError(f"the patched attention cannot take this call: {error}") from error
 
 
 def _kept(mask: Tensor) -> Tensor:
@@ -117,7 +107,7 @@ def forward_latent(
     kept = x.kv_a_layernorm(latents), ropes
     if past_key_values is not None:
         kept = past_key_values.update(*kept, x.layer_idx)
-    with _too_late_to_hand_back():
+    with too_late_to_hand_back("the patched attention"):
         mask, picks = attention_mask[:, 0], prev_topk_indices
         if x.indexer is not None:
             picks = x.indexer(hidden_states, q_resid, position_embeddings, mask, position_ids, past_key_values)
@@ -189,7 +179,7 @@ def forward_blocks(
     if position_ids is None:
         position_ids = torch.arange(k.shape[2] - tokens, k.shape[2], device=q.device)
     positions, outputs = position_ids.expand(batch, tokens), []
-    with _too_late_to_hand_back():
+    with too_late_to_hand_back("the patched attention"):
         ids = x.indexer(hidden_states, position_embeddings, past_key_values, positions)
         for first in range(0, tokens, step := tokens if attention_mask is None else max(_SLAB // batch, 1)):
             part = slice(first, first + step)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pallas_kernels import checks
 from pallas_kernels.bridge import api, dispatch
-from pallas_kernels.bridge.hooks import require
+from pallas_kernels.bridge.hooks import require, too_late_to_hand_back
 from pallas_kernels.bridge.transformers import top_k
 from pallas_kernels.bridge.transformers.common import Layer
 from pallas_kernels.records import Keys, Span
@@ -82,13 +82,11 @@ def forward(
     weights *= indexer.n_heads**-0.5 * indexer.softmax_scale
     if past_key_values is not None:
         keys = past_key_values.update_indexer(keys, indexer.layer_idx)
-    try:
+    with too_late_to_hand_back("the patched indexer"):
         scores = _scores(layer, q, weights, keys)
         is_boolean = attention_mask.dtype == torch.bool
         scores = scores.where(attention_mask, -torch.inf) if is_boolean else scores + attention_mask
         return top_k.best(scores, min(indexer.index_topk, keys.shape[1]), layer.options)
-    except (ValueError, TypeError) as error:  # The keys are in the cache, so it is too late to hand the call back.
-        raise RuntimeError(f"the patched indexer cannot take this call: {error}") from error
 
 
 def kind(

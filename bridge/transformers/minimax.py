@@ -10,7 +10,7 @@ from torch import Tensor
 from pallas_kernels import checks
 from pallas_kernels.blocks import config, shard
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import require
+from pallas_kernels.bridge.hooks import require, too_late_to_hand_back
 from pallas_kernels.bridge.transformers.common import Layer
 from pallas_kernels.records import TokenTable
 
@@ -57,7 +57,7 @@ def forward(
     if tokens > 1:
         table = TokenTable(table.slots, torch.arange(batch * tokens, device=device) // tokens)
         row_starts = torch.arange(0, batch * tokens + 1, tokens, device=device)
-    try:
+    with too_late_to_hand_back("the patched indexer"):
         ids = api.select_blocks(
             q.flatten(0, 1),
             keys.reshape(-1, shard.DIM),
@@ -70,8 +70,6 @@ def forward(
             row_starts=row_starts,
             **layer.options,
         )
-    except (ValueError, TypeError) as error:
-        raise RuntimeError(f"the patched indexer cannot take this call: {error}") from error
     ids = ids.unflatten(1, (batch, tokens)).transpose(0, 1)[..., : -(-length // indexer.block_size)]
     return ids.to(torch.int64, memory_format=torch.contiguous_format)
 

@@ -19,6 +19,7 @@ from bench.models.shapes import MODELS
 from pallas_kernels import dispatch
 from pallas_kernels.bridge.sglang import plugin, warming
 from pallas_kernels.indexer import scratch
+from tests.bridge import interpreted_triton
 from tests.support import SMALL_GPU, SMALL_SLAB, TINY_GPU, recording_kernels
 
 CONTEXT = 3072
@@ -42,22 +43,13 @@ def _allow_a_cpu():
     warming.step_beyond_the_graphs = warming._prefill = lambda *_: None  # A whole step needs those kernels too.
 
 
-def _mend_tritons_interpreter():
-    """It gives some masks an integer type, and does not follow SGLang's other name for `exp`."""
-    native, language = pkgutil.resolve_name("triton.runtime.interpreter"), pkgutil.resolve_name("triton.language")
-    load, store = native._interpreter.load, native._interpreter.store
-    native._interpreter.load = lambda pointers, mask, *rest: load(pointers, mask.astype(bool), *rest)
-    native._interpreter.store = lambda pointers, values, mask: store(pointers, values, mask.astype(bool))
-    pkgutil.resolve_name("sglang.kernels.ops.attention.fla.fused_recurrent").exp = lambda x: language.exp(x)
-
-
 class Server:
     def __init__(self, model, variant, families, config, **settings):
         os.environ["PALLAS_KERNELS_SGLANG"] = families
         dispatch.forced_target.set(dispatch.Target(TINY_GPU if "fp8" in families else SMALL_GPU, interpreted=True))
         scratch.MOST_ROWS = SMALL_SLAB
         _allow_a_cpu()
-        _mend_tritons_interpreter()
+        interpreted_triton.mend("sglang.kernels.ops.attention.fla.fused_recurrent")
         register, plugins = plugin.register, []
         plugin.register = lambda: plugins.append(register())
         sglang("plugins").load_plugins()

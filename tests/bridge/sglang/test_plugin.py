@@ -9,6 +9,7 @@ import pytest
 from bench.models import stand_ins
 from pallas_kernels import dispatch
 from pallas_kernels.bridge import sglang as adapters
+from pallas_kernels.bridge.plugin import parameters
 from pallas_kernels.bridge.sglang import families, plugin
 from pallas_kernels.gpu import plugin as jax_plugin
 from pallas_kernels.gpu.devices import B200, H100
@@ -58,7 +59,7 @@ def test_every_family_is_hooked(registered, monkeypatch):
 @pytest.mark.parametrize("name", ["make_full_topk_indexer", "make_candidate_indexer"])
 def test_the_factories_have_sglangs_signatures(registered, name):
     theirs = pkgutil.resolve_name(f"sglang.srt.layers.attention.dsv4.v41_indexer.{name}")
-    assert plugin._parameters(getattr(adapters, name)) == plugin._parameters(theirs)
+    assert parameters(getattr(adapters, name)) == parameters(theirs)
 
 
 def test_an_unknown_family_is_named(registered, monkeypatch):
@@ -93,5 +94,5 @@ def test_a_chip_that_was_never_timed_is_served_only_by_name(registered, monkeypa
 
 
 def test_a_hook_that_sglang_did_not_apply_is_reported(registered, caplog):
-    plugin.register().get_ready(scheduler=None)
+    plugin.register().get_ready(None)
     assert "SGLang did not apply these hooks" in caplog.text and WRITER in caplog.text
