@@ -35,6 +35,7 @@ def _allow_this_host():
 
     class Host(platforms.interface.UnspecifiedPlatform):
         device_type, dispatch_key = DEVICE, DEVICE.upper()
+        get_device_name = staticmethod(torch.cuda.get_device_name)
         current_device, num_compute_units = staticmethod(lambda: DEVICE), staticmethod(lambda *_: 2)
 
     platforms.current_platform, vllm("utils.torch_utils").PIN_MEMORY = Host(), False
