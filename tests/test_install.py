@@ -29,4 +29,7 @@ def test_an_installed_package_runs_the_demo_outside_the_checkout(tmp_path, sourc
     run(uv, "venv", "--quiet", "--python", sys.executable, "env")
     run(uv, "pip", "install", "--quiet", "--python", "env/bin/python", requirement)
     assert "found 24 of 24 planted" in run("env/bin/python", "-m", "pallas_kernels", "demo", "--requests", "1")
-    assert list(tmp_path.glob("env/lib/*/site-packages/pallas_kernels/bridge/sglang/plugin.py"))
+    (entry_points,) = tmp_path.glob("env/lib/*/site-packages/pallas_kernels-*/entry_points.txt")
+    for engine in "sglang", "vllm":
+        assert list(tmp_path.glob(f"env/lib/*/site-packages/pallas_kernels/bridge/{engine}/plugin.py"))
+        assert f"pallas_kernels.plugins:{engine}" in entry_points.read_text()
