@@ -6,6 +6,7 @@ The models have their real widths, and two layers with dense MLPs.
 import argparse
 import collections
 import contextlib
+import gc
 import pathlib
 import time
 from collections.abc import Callable
@@ -87,6 +88,7 @@ def _row(name: str) -> list[str]:
 
     Another context before the same last token shows what wrong attention would do to the logits.
     """
+    gc.collect()  # A patched model refers to itself, and would count towards the next one's peak.
     torch.manual_seed(0)
     with torch.device("cuda"):
         model, (prompt, other) = _model(name), torch.randint(4, VOCABULARY, (2, 1, _PROMPT))
