@@ -9,18 +9,17 @@ import re
 from rich.console import Console
 from rich.progress import Progress
 
-from bench import cases, chart, descriptors, peers, report, runner
+from bench import cases, chart, command, descriptors, peers, report, runner
 from bench.blocks import ranks
 from bench.indexer import serving, startup
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser = command.parser("bench", __doc__)
     parser.add_argument("--only", metavar="REGEX", default="", help="the cases to run; --list shows their names")
     parser.add_argument("--update", action="store_true", help="with --only, revise saved results of the same source")
     parser.add_argument("--list", action="store_true", help="name the cases and stop")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 14), help="processes that compile")
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path(__file__).with_name("results"), help="folder")
     parser.add_argument("--redraw", metavar="JSON", type=pathlib.Path, help="report on saved results; needs no GPU")
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), help="time the split block indexer on so many GPUs")
     parser.add_argument("--startup", action="store_true", help="time a first step with an empty and a full cache")
@@ -30,14 +29,13 @@ def _arguments() -> argparse.Namespace:
 
 
 def _measure(selected: list[cases.Key], jobs: int, console: Console) -> report.Results:
-    if obstacle := runner.obstacle():
-        raise SystemExit(f"The benchmark cannot run: {obstacle}.")
+    command.need_a_gpu()
     if not peers.available():
         console.print("SGLang cannot be imported, so its kernels are left out.")
     with Progress(console=console) as progress:
         bars = {stage: progress.add_task(stage, total=len(selected)) for stage in runner.STAGES}
         records = runner.run(selected, jobs, lambda stage: progress.advance(bars[stage]))
-    return {"machine": runner.machine(), "records": records}
+    return {"machine": command.machine(*peers.PACKAGES), "records": records}
 
 
 def main() -> None:
@@ -64,19 +62,15 @@ def main() -> None:
         results, stem = json.loads(arguments.redraw.read_text()), arguments.redraw.stem
     else:
         results = _measure(selected, arguments.jobs, console)
-        stem = report.short_name(results)
+        stem = f"kernels-{command.card(results['machine'])}"
         saved = arguments.out / f"{stem}.json"
         earlier = json.loads(saved.read_text()) if arguments.update and saved.exists() else None
         if earlier and earlier["machine"].get("source") == results["machine"]["source"]:
             results = report.merged(earlier, results, cases.all_cases())
         elif arguments.only:  # A part must not replace a whole run, nor join one of other code.
             stem += "-part"
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    path = arguments.out / f"{stem}.json"
-    path.write_text(report.as_json(results))
-    path.with_suffix(".md").write_text(tables := report.as_markdown(results))
-    chart.draw(results, path.with_suffix(".svg"))
-    print(f"{tables}\nWritten to {path.with_suffix('.*')}")
+    command.save(arguments.out, stem, json=report.as_json(results), md=report.as_markdown(results))
+    chart.draw(results, arguments.out / f"{stem}.svg")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,12 @@ import torch
 
 from bench.inputs import CANDIDATES, PAGE, K, Layer
 
+PACKAGES = (
+    *("triton", "sglang", "sgl-deep-gemm", "sgl-flash-mla", "nvidia-cutlass-dsl"),
+    *("flashinfer-python", "fla-core", "tokenspeed-flashkda", "flash-qla"),
+)
+"""Whose versions the results record."""
+
 
 def available() -> bool:
     return importlib.util.find_spec("sglang") is not None

@@ -1,7 +1,6 @@
 """Results as JSON and as Markdown tables."""
 
 import json
-import re
 import statistics
 from typing import Any
 
@@ -19,10 +18,6 @@ type Results = dict[str, Any]
 
 _ORIGINALS = {"torch": "ours", "xla": "ours, jax"}
 """And the drop-in for each."""
-
-
-def short_name(results: Results) -> str:
-    return re.sub(r"^nvidia ", "", results["machine"]["gpu"].lower()).split()[0]
 
 
 def best_peer(record: Record) -> float | None:

@@ -1,9 +1,7 @@
 """Runs cases in worker processes: all of them compile and check at once, then one at a time measures."""
 
 import copy
-import datetime
 import functools
-import importlib.metadata
 import itertools
 import json
 import multiprocessing
@@ -19,21 +17,9 @@ import torch
 from bench import cases, peers, timing
 from bench.report import Record
 from bench.task import Call, Task
-from pallas_kernels import bridge, source
-from pallas_kernels.bridge.runtime import describe_device
+from pallas_kernels import bridge
 
 STAGES = "Compiling and checking", "Timing"
-
-
-def obstacle() -> str | None:
-    return describe_device(0).obstacle if torch.cuda.is_available() else "torch finds no CUDA device"
-
-
-def machine() -> dict[str, str]:
-    packages = ["jax", "torch", *["triton", "sglang"] * peers.available()]
-    versions = {name: importlib.metadata.version(name) for name in packages}
-    run = {"gpu": torch.cuda.get_device_name(), "date": str(datetime.date.today()), "source": source.digest()}
-    return run | versions
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Starts SGLang's server on small models, with the plugin off and on. Compares their outputs, and times their steps."""
+"""Starts an engine on small models, with the plugin off and on. Compares their outputs, and times their steps."""
 
 import argparse
 import importlib.util
@@ -11,30 +11,34 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+from bench import command
 from bench import report as kernel_report
-from bench import runner
-from bench.models import compare, report
+from bench.models import compare, report, soak
 from bench.models.compare import Record
 from bench.models.jobs import Job
-from bench.models.shapes import MODELS, Mode
+from bench.models.shapes import ENGINES, MODELS, Mode
 
-_TIMED: tuple[Mode, ...] = "off", "on"
+type Case = tuple[str, str]
+"""A model and its variant."""
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
+    parser = command.parser("bench.models", __doc__)
+    parser.add_argument("--engine", choices=ENGINES, default="sglang")
+    parser.add_argument("--soak", metavar="ROUNDS", type=int, default=0, help="instead, watch SGLang in mixed traffic")
     parser.add_argument("--only", metavar="REGEX", default="", help="the cases to run, such as 'kimi-linear ring'")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="servers that run at once")
     parser.add_argument("--set", metavar="JSON", type=json.loads, default={}, help="more arguments for every server")
     parser.add_argument("--work", type=pathlib.Path, help="an empty folder in which to keep logs and kernel times")
-    parser.add_argument(
-        "--out", type=pathlib.Path, default=pathlib.Path(__file__).parents[1] / "results", help="folder"
-    )
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.soak and (arguments.soak < 3 or arguments.engine != "sglang"):
+        parser.error("--soak takes 3 rounds or more, and only SGLang")
+    return arguments
 
 
-def _cases(only: str) -> list[tuple[str, str]]:
-    cases = [(name, x) for name, model in MODELS.items() for x in model.variants if re.search(only, f"{name} {x}")]
+def _cases(engine: str, only: str) -> list[Case]:
+    known = [(name, x) for name, model in MODELS.items() for x in model.variants if model.engine == engine]
+    cases = [case for case in known if re.search(only, " ".join(case))]
     absent = {name: [x for x in MODELS[name].needs if not importlib.util.find_spec(x)] for name, _ in cases}
     for name, packages in absent.items():
         if packages:
@@ -45,8 +49,8 @@ def _cases(only: str) -> list[tuple[str, str]]:
 def _run(job: Job) -> Record:
     job.path.mkdir(parents=True)
     with open(log := job.path / "log", "w") as file:
-        command, environment = [sys.executable, "-m", "bench.models.server"], os.environ | job.environment()
-        subprocess.run(command, env=environment, stdout=file, stderr=file)
+        server = [sys.executable, "-m", f"bench.models.{job.model.engine}_server"]
+        subprocess.run(server, env=os.environ | job.environment(), stdout=file, stderr=file)
     has_finished = (result := job.path / "result.json").exists()
     print(job.path.name, "has finished" if has_finished else f"has failed; see {log}", flush=True)
     if not has_finished:
@@ -55,29 +59,40 @@ def _run(job: Job) -> Record:
     return json.loads(result.read_text()) | dict(kernels=kernels)
 
 
-def main() -> None:
-    arguments = _arguments()
-    if obstacle := runner.obstacle() or (not importlib.util.find_spec("sglang") and "SGLang is not installed"):
-        raise SystemExit(f"The benchmark cannot run: {obstacle}.")
-    if not (cases := _cases(arguments.only)):
-        raise SystemExit(f"--only {arguments.only!r} matches no case that can run; the models are {', '.join(MODELS)}.")
+def _records(cases: list[Case], arguments: argparse.Namespace) -> list[Record]:
     work = str((arguments.work or pathlib.Path(tempfile.mkdtemp(prefix="bench-models-"))).resolve())
-    jobs = [Job(*case, mode, work, arguments.set) for case in cases for mode in (*_TIMED, *MODELS[case[0]].checks)]
+
+    def modes(name: str) -> tuple[Mode, ...]:
+        return ("soak",) if arguments.soak else ("off", "on", *MODELS[name].checks)
+
+    jobs = [Job(*case, mode, work, arguments.set, arguments.soak) for case in cases for mode in modes(case[0])]
     jobs.sort(key=lambda job: job.is_timed)  # A timed server waits for all that are still starting.
     with ThreadPoolExecutor(arguments.jobs) as threads:
         done = list(zip(jobs, threads.map(_run, jobs), strict=True))
-    records = [
-        compare.record(*case, {job.mode: x for job, x in done if (job.model_name, job.variant_name) == case})
-        for case in cases
+    record = soak.record if arguments.soak else compare.record
+    return [
+        record(*case, {job.mode: x for job, x in done if (job.model_name, job.variant_name) == case}) for case in cases
     ]
-    results = dict(machine=(machine := runner.machine()), records=records)
-    is_part = arguments.only or arguments.set  # A part must not replace a whole run.
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    path = arguments.out / f"models-{kernel_report.short_name(results)}{'-part' if is_part else ''}.json"
-    path.write_text(kernel_report.as_json(results))
-    path.with_suffix(".md").write_text(tables := report.as_markdown(machine, records))
-    print(f"{tables}\nWritten to {path.with_suffix('.*')}")
-    sys.exit(bool(report.faults(records)))
+
+
+def main() -> None:
+    arguments = _arguments()
+    engine, soaked = arguments.engine, bool(arguments.soak)
+    command.need_a_gpu()
+    if not importlib.util.find_spec(engine):
+        raise SystemExit(f"The benchmark cannot run: {ENGINES[engine]} is not installed.")
+    if not (cases := _cases(engine, arguments.only)):
+        raise SystemExit(f"--only {arguments.only!r} matches no case that can run; the models are {', '.join(MODELS)}.")
+    records, machine = _records(cases, arguments), command.machine("triton", engine)
+    part = "-part" if arguments.only or arguments.set else ""  # A part must not replace a whole run.
+    title = f"{'A soak of' if soaked else 'Whole models in'} {ENGINES[engine]}"
+    command.save(
+        arguments.out,
+        f"{'soak' if soaked else engine}-{command.card(machine)}{part}",
+        json=kernel_report.as_json(dict(machine=machine, records=records)),
+        md=report.as_markdown(title, machine, records, soaked=soaked),
+    )
+    sys.exit(bool(report.faults(records, soaked=soaked)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs in SGLang's scheduler. After each call of ours it runs SGLang's on the same inputs, and counts what agrees.
+"""Runs beside the model. After each call of ours it runs the engine's on the same inputs, and counts what agrees.
 
 The counts stay on the device, so the checks are captured in the server's graphs and made again at every replay.
 """
@@ -79,20 +79,20 @@ def _for_sglang(layer: Any, inputs: Any, blocks: Tensor) -> Any:
 class Audit:
     counts: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     """By what is compared: how many agreed, and how many there were."""
-    _is_sglangs_turn: bool = False
+    _is_engines_turn: bool = False
 
     def around_hook(self, serve: Call, hook: Any, original: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Goes round `Hook.__call__`. The model carries on with our results."""
-        if self._is_sglangs_turn:  # Its layers call its kernels, which are hooked too.
+        if self._is_engines_turn:  # Its layers call its kernels, which are hooked too.
             return original(*args, **kwargs)
 
         def ours(*given: Any) -> Any:
             return serve(hook, original, *given or args, **kwargs)
 
         def theirs(*given: Any, **options: Any) -> Any:
-            self._is_sglangs_turn = True
+            self._is_engines_turn = True
             result = original(*given or args, **options or kwargs)
-            self._is_sglangs_turn = False
+            self._is_engines_turn = False
             return result
 
         match hook.name.split("."):
@@ -103,6 +103,10 @@ class Audit:
             case ["topk", _]:
                 given = inspect.signature(hook.adapter).bind(*args, **kwargs).arguments
                 return self._in_place(hook.name, ours, theirs, [given.get(name) for name in _OUTPUTS])[0]
+            case ["fp8", "indexer"]:  # vLLM's, which stores the same keys again.
+                given = inspect.signature(hook.adapter).bind(*args, **kwargs).arguments
+                picks = given["topk_indices_buffer"][: len(given["hidden_states"])]
+                return self._in_place(hook.name, ours, theirs, [picks])[0]
             case ["fp8", "compressed"]:  # Its keys are written once.
                 core, again = args[0].forward_metadata.core_metadata, kwargs | dict(skip_compressor=True)
                 again |= dict(enable_multi_stream=False, q_lora_ready=None)
@@ -161,5 +165,8 @@ class Audit:
             for count in self.counts.values():
                 count.zero_()
 
+    def report(self) -> dict[str, list[int]]:
+        return {what: count.tolist() for what, count in self.counts.items()}
+
     def add_report(self, reply: Any, *_: Any) -> None:
-        reply.internal_state["audit"] = {what: count.tolist() for what, count in self.counts.items()}
+        reply.internal_state["audit"] = self.report()

@@ -74,12 +74,11 @@ def least_share(what: str) -> float:
     return _LEAST_INDEXER_PICKS if is_indexers else LEAST_SHARES[what.split()[-1]]
 
 
-def faults(x: Record) -> Iterator[str]:
+def faults_in_serving(x: Record) -> Iterator[str]:
     if "errors" in x:
         yield from (f"the server failed with the plugin {mode}: {error}" for mode, error in x["errors"].items())
         return
-    model, calls = MODELS[x["model"]], x["plugin"]["calls"] if x["plugin"] else {}
-    hooks = model.variants[x["variant"]].hooks
+    calls, hooks = x["plugin"]["calls"] if x["plugin"] else {}, MODELS[x["model"]].variants[x["variant"]].hooks
     yield from (f"{name} served nothing" for name in hooks if not calls.get(name, {}).get("served"))
     for name, tally in calls.items():
         yield from (f"{name} handed back: {why}" for why in tally["handed_back"] if not why.endswith(_BY_CHOICE))
@@ -87,12 +86,19 @@ def faults(x: Record) -> Iterator[str]:
         yield f"{x['plugin']['compiled_in_traffic']} kernels were compiled in traffic"
     if not x["cached_tokens"]:
         yield "no prompt went on from the prefix cache"
+
+
+def faults(x: Record) -> Iterator[str]:
+    yield from faults_in_serving(x)
+    if "errors" in x:
+        return
+    model = MODELS[x["model"]]
     if "broken" in model.checks:
         if not x["outputs"]["on"]["change"] <= TOLERANCE:
             yield "the outputs differ"
         if x["outputs"]["broken"]["change"] <= TOLERANCE:
             yield "a planted fault went unnoticed"
-    for name in hooks if "audited" in model.checks else ():
+    for name in model.variants[x["variant"]].hooks if "audited" in model.checks else ():
         if not any(total for what, (_, total) in x["audit"].items() if what.split()[0] == name):
             yield f"{name} was never audited"
     for what, (agreed, total) in x["audit"].items():

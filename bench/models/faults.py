@@ -1,13 +1,15 @@
 """Planted faults, which show that comparing outputs would catch a wrong kernel. Each goes round one of our ops."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 type Op = Callable[..., Any]
 
 
-def _forget_the_gates_bias(decode: Op, **given: Any) -> Any:
+def _forget_the_gates_bias(decode: Op, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(decode).bind(*args, **kwargs).arguments
     weights = given.pop("weights")
     return decode(weights=dataclasses.replace(weights, dt_bias=0 * weights.dt_bias), **given)
 

@@ -3,11 +3,9 @@
 The models have their real widths, and two layers with dense MLPs.
 """
 
-import argparse
 import collections
 import contextlib
 import gc
-import pathlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from bench import report as kernel_report
-from bench import runner
+from bench import command
 from bench.models import compare, report, weights
 from bench.models.shapes import VOCABULARY, Settings
 from pallas_kernels.bridge.transformers import patch
@@ -105,21 +102,13 @@ def _row(name: str) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.models.generate", description=__doc__)
-    parser.add_argument(
-        "--out", type=pathlib.Path, default=pathlib.Path(__file__).parents[1] / "results", help="folder"
-    )
-    arguments = parser.parse_args()
-    if obstacle := runner.obstacle():
-        raise SystemExit(f"The benchmark cannot run: {obstacle}.")
-    machine = runner.machine() | {"transformers": transformers.__version__}
+    arguments = command.parser("bench.models.generate", __doc__).parse_args()
+    command.need_a_gpu()
     head = "model, seconds, patched, speed-up, peak GiB, patched, "
     head += "change in logits, with the same picks, with another context, logits"
-    table = report.table(head, map(_row, _MODELS))
-    text = f"# {_NEW_TOKENS} tokens after a prompt of {_PROMPT:,}\n\n{report.line(machine)}\n\n{table}\n"
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (path := arguments.out / f"generate-{kernel_report.short_name(dict(machine=machine))}.md").write_text(text)
-    print(f"{text}\nWritten to {path}")
+    machine, table = command.machine("transformers"), report.table(head, map(_row, _MODELS))
+    text = report.page(f"{_NEW_TOKENS} tokens after a prompt of {_PROMPT:,}", machine, table)
+    command.save(arguments.out, f"generate-{command.card(machine)}", md=text)
     raise SystemExit("FAILED" in table)
 
 

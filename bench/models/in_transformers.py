@@ -1,10 +1,6 @@
 """Times Transformers' models with and without `patch`: `python -m bench.models.in_transformers`."""
 
-import argparse
 import functools
-import importlib.metadata
-import importlib.util
-import pathlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,8 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from bench import report as kernel_report
-from bench import runner
+from bench import command
 from bench.models import meter, report, weights
 from bench.models.shapes import VOCABULARY, Settings
 from pallas_kernels.bridge.transformers import patch
@@ -58,9 +53,7 @@ def _wall_time(work: Callable[[], object]) -> float:
 
 
 def _gpu_time(work: Callable[[], object]) -> float:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        _wall_time(work)
-    return sum(meter.kernel_times(profile).values())
+    return sum(meter.measure(work).values())
 
 
 def _phases(model: Any, prompts: torch.Tensor, measure: Measure) -> tuple[float, float]:
@@ -99,25 +92,15 @@ def _rows(names: list[str]) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.models.in_transformers", description=__doc__)
+    parser = command.parser("bench.models.in_transformers", __doc__)
     parser.add_argument("--models", nargs="+", choices=_MODELS, default=list(_MODELS), help="by default, all")
-    parser.add_argument(
-        "--out", type=pathlib.Path, default=pathlib.Path(__file__).parents[1] / "results", help="folder"
-    )
     arguments = parser.parse_args()
-    if obstacle := runner.obstacle():
-        raise SystemExit(f"The benchmark cannot run: {obstacle}.")
-    has_peer = importlib.util.find_spec("fla") is not None
-    machine = runner.machine() | {"transformers": transformers.__version__}
-    machine["flash-linear-attention"] = importlib.metadata.version("fla-core") if has_peer else "absent"
+    command.need_a_gpu()
     head = "model, requests x tokens, phase, wall time, patched, speed-up, GPU time, patched, speed-up"
-    table = report.table(head, _rows(arguments.models))
-    text = f"# Models in Transformers, in microseconds\n\n{report.line(machine)}\n\n{table}\n"
+    machine, table = command.machine("transformers", "fla-core"), report.table(head, _rows(arguments.models))
     part = "" if set(arguments.models) == set(_MODELS) else "-part"  # A part must not replace a whole run.
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    path = arguments.out / f"transformers-{kernel_report.short_name(dict(machine=machine))}{part}.md"
-    path.write_text(text)
-    print(f"{text}\nWritten to {path}")
+    text = report.page("Models in Transformers, in microseconds", machine, table)
+    command.save(arguments.out, f"transformers-{command.card(machine)}{part}", md=text)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
-"""Runs in SGLang's scheduler, and records which kernels the GPU ran in the steps of marked requests."""
+"""Records which kernels the GPU ran, and for how long."""
 
 import collections
-import json
-import pathlib
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,18 +28,32 @@ def busy_time(spans: Iterable[Span]) -> dict[str, float]:
     return dict(times)
 
 
-def kernel_times(profile: torch.profiler.profile) -> dict[str, float]:
+@contextlib.contextmanager
+def profiling(steps: int = 1) -> Iterator[dict[str, float]]:
+    """Gives a dictionary, which it fills at the end with each kernel's microseconds in one step."""
+    times: dict[str, float] = {}
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        yield times
+        torch.cuda.synchronize()
     on_device = (x for x in profile.events() or () if x.device_type.name == "CUDA")
-    return busy_time((x.time_range.start, x.time_range.end, x.name) for x in on_device)
+    totals = busy_time((x.time_range.start, x.time_range.end, x.name) for x in on_device)
+    times |= {kernel: us / steps for kernel, us in totals.items()}
+
+
+def measure(work: Callable[[], object], steps: int = 1) -> dict[str, float]:
+    with profiling(steps) as times:
+        work()
+    return times
 
 
 class Meter:
-    """Writes `PHASE-BATCH.json` into a folder: the microseconds of each kernel, in one step or in a whole prefill."""
+    """Runs in SGLang's scheduler. For marked requests, it writes the times of a step or a prefill as `PHASE-BATCH`."""
 
-    def __init__(self, folder: pathlib.Path) -> None:
-        self.folder = folder
+    def __init__(self, write: Callable[[str, object], None]) -> None:
+        self.write = write
         self.steps: collections.Counter[str] = collections.Counter()
-        self.profile: torch.profiler.profile | None = None
+        self.profile, self.times = contextlib.ExitStack(), dict[str, float]()
 
     def around_batch(self, run_batch: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         mark, *case = batch.reqs[0].rid.split("/") if batch.reqs else [""]
@@ -49,20 +62,9 @@ class Meter:
             return run_batch(scheduler, batch, *args, **kwargs)
         self.steps[name := "-".join(case[:2])] += 1
         if self.steps[name] == (SETTLING_STEPS + 1 if is_step else 1):
-            self._start()
+            self.times = self.profile.enter_context(profiling(TIMED_STEPS if is_step else 1))
         result = run_batch(scheduler, batch, *args, **kwargs)
         if self.steps[name] == SETTLING_STEPS + TIMED_STEPS if is_step else scheduler.chunked_req is None:
-            self._stop(name, TIMED_STEPS if is_step else 1)
+            self.profile.close()
+            self.write(name, self.times)
         return result
-
-    def _start(self) -> None:
-        torch.cuda.synchronize()
-        self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        self.profile.start()
-
-    def _stop(self, name: str, steps: int) -> None:
-        assert self.profile
-        torch.cuda.synchronize()
-        self.profile.stop()
-        times = kernel_times(self.profile)
-        (self.folder / f"{name}.json").write_text(json.dumps({kernel: us / steps for kernel, us in times.items()}))

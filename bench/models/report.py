@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bench.models import compare
+from bench.models import compare, soak
 from bench.models.compare import Record
 from bench.models.shapes import MODELS
 
 
-def line(machine: dict[str, str]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in machine.items())
+def page(title: str, machine: dict[str, str], *parts: str) -> str:
+    versions = ", ".join(f"{name} {value}" for name, value in machine.items())
+    return "\n\n".join([f"# {title}", versions, *parts]) + "\n"
 
 
 def table(head: str, rows: Iterable[Iterable[Any]]) -> str:
@@ -47,26 +48,42 @@ def _audits(records: list[Record]) -> Iterator[list[Any]]:
                 yield [x["model"], x["variant"], what, f"{total:,}", f"{total - agreed:,}", f"{agreed / total:.3%}"]
 
 
-def faults(records: list[Record]) -> list[str]:
-    return [f"{x['model']}, {x['variant']}: {fault}" for x in records for fault in compare.faults(x)]
+def _soaked(x: Record) -> list[Any]:
+    counts = [f"{x[name]:,}" for name in ("requests", "tokens", "cached_tokens")]
+    memory = [f"{x['memory'][kind]:,} ({mib:+})" for kind, mib in x["growth"].items()]
+    return [x["model"], x["variant"], *counts, *memory]
 
 
-def as_markdown(machine: dict[str, str], records: list[Record]) -> str:
-    ran = [x for x in records if x.get("plugin")]
+def faults(records: list[Record], *, soaked: bool = False) -> list[str]:
+    find = soak.faults if soaked else compare.faults
+    return [f"{x['model']}, {x['variant']}: {fault}" for x in records for fault in find(x)]
+
+
+def _comparisons(ran: list[Record]) -> dict[str, str]:
     times = "model, variant, requests x tokens, off, on, speed-up, replaced kernels, ours"
-    sections = {
-        "Models": table(
-            "model, shape", [(name, MODELS[name].shape) for name in dict.fromkeys(x["model"] for x in ran)]
-        ),
+    return {
         "A step, in microseconds of GPU time": table(times, _times(ran, "step")),
         "A whole prefill, likewise": table(times, _times(ran, "prefill")),
         "Outputs against the plugin off": table(
             "model, variant, same tokens, change, change with a planted fault, tokens a step", map(_outputs, ran)
         ),
-        "Selections against SGLang's": table("model, variant, what, compared, different, the same", _audits(ran)),
+        "Selections against the engine's": table("model, variant, what, compared, different, the same", _audits(ran)),
+    }
+
+
+def _memory(ran: list[Record]) -> dict[str, str]:
+    head = f"model, variant, requests, prompt tokens, from the prefix cache, {', '.join(soak.MOST_GROWTH)}"
+    return {"Memory in MiB, and its growth in the last third": table(head, map(_soaked, ran))}
+
+
+def as_markdown(title: str, machine: dict[str, str], records: list[Record], *, soaked: bool = False) -> str:
+    ran = [x for x in records if x.get("plugin")]
+    models = [(name, MODELS[name].shape) for name in dict.fromkeys(x["model"] for x in ran)]
+    sections = {
+        "Models": table("model, shape", models),
+        **(_memory if soaked else _comparisons)(ran),
         "Calls": table("model, variant, served, handed back, kernels, compiled in traffic", map(_calls, ran)),
         "Stood in for": ", ".join(dict.fromkeys(name for x in ran for name in x["stand_ins"])) or "Nothing.",
-        "Faults": "\n".join(f"- {fault}" for fault in faults(records)) or "None.",
+        "Faults": "\n".join(f"- {fault}" for fault in faults(records, soaked=soaked)) or "None.",
     }
-    head = f"# Whole models in SGLang\n\n{line(machine)}"
-    return "\n\n".join([head, *(f"## {title}\n\n{text}" for title, text in sections.items())]) + "\n"
+    return page(title, machine, *(f"## {heading}\n\n{text}" for heading, text in sections.items()))

@@ -4,8 +4,10 @@ import dataclasses
 from typing import Any, Literal
 
 type Settings = dict[str, Any]
-type Mode = Literal["off", "on", "broken", "audited"]
-"""The plugin off or on; on with a planted fault; or on with each selection checked against SGLang's."""
+type Mode = Literal["off", "on", "broken", "audited", "soak"]
+"""The plugin off or on; or on with a planted fault, with each call checked against the engine's, or in long traffic."""
+
+ENGINES = dict(sglang="SGLang", vllm="vLLM")
 
 VOCABULARY = 10240
 BATCHES = 1, 32
@@ -33,7 +35,7 @@ class Variant:
     hooks: tuple[str, ...]
     """Those that must serve."""
     settings: Settings = dataclasses.field(default_factory=dict)
-    """SGLang's arguments that turn it on."""
+    """The engine's arguments that turn it on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Model:
     """Arguments that avoid FlashAttention 3, SGLang's default on Hopper, where that is not installed."""
     families: str = "1"
     """The plugin's setting."""
+    engine: str = "sglang"
 
 
 _CHAINS = dict(speculative_algorithm="NGRAM", speculative_num_draft_tokens=4, speculative_ngram_max_bfs_breadth=1)
@@ -215,6 +218,20 @@ _V32_RANK = dataclasses.replace(
     variants={"decode": Variant(16384, ("fp8.decode", "fp8.prefill", "attention.bf16"))},
 )
 
+_GLM = _sparse_latent_model(
+    32, architectures=["GlmMoeDsaForCausalLM"], model_type="glm_moe_dsa", indexer_rope_interleave=True
+)
+
+
+def _in_vllm(model: Model, hook: str, context: int, *, speculates: bool) -> Model:
+    """Its prefix cache has blocks of up to a few thousand tokens."""
+    variants = {"decode": Variant(context, (hook,))}
+    if speculates:
+        drafts = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=1)
+        variants["chains"] = Variant(context, (hook,), dict(speculative_config=drafts))
+    return Model(model.shape, model.config, variants, (9, 700, 3001, 7000), model.checks, engine="vllm")
+
+
 MODELS = {
     "kimi-linear": _KIMI,
     "qwen3.5": _QWEN,
@@ -224,7 +241,9 @@ MODELS = {
     "deepseek-v4": _V4,
     "deepseek-v3.2": _V32,
     "deepseek-v3.2-tp8": _V32_RANK,
-    "glm-5": _sparse_latent_model(
-        32, architectures=["GlmMoeDsaForCausalLM"], model_type="glm_moe_dsa", indexer_rope_interleave=True
-    ),
+    "glm-5": _GLM,
+    "vllm-kimi-linear": _in_vllm(_KIMI, "kda.layer", 8192, speculates=True),
+    "vllm-qwen3.5": _in_vllm(_QWEN, "gdn.layer_with_norm", 8192, speculates=True),
+    "vllm-deepseek-v3.2": _in_vllm(_V32, "fp8.indexer", 16384, speculates=False),
+    "vllm-glm-5": _in_vllm(_GLM, "fp8.indexer", 16384, speculates=False),
 }

@@ -18,10 +18,9 @@ import torch
 
 from bench.models import substitutes
 
-PACKAGES = (
-    *("sgl_kernel", "sgl_fa3", "flashinfer", "flash_mla", "deep_gemm"),
-    *("cutlass", "tilelang", "xgrammar", "llguidance"),
-)
+OF_GRAMMARS = "xgrammar", "llguidance"
+"""vLLM imports these too."""
+PACKAGES = "sgl_kernel", "sgl_fa3", "flashinfer", "flash_mla", "deep_gemm", "cutlass", "tilelang", *OF_GRAMMARS
 _SWITCHES = {
     "sgl_kernel": {"SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1"},
     "sgl_fa3": {"SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0"},

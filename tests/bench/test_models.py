@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.models import audit, compare, meter, report
+from bench.models import audit, compare, meter, report, soak
 
 
 def answer(tokens, shift=0.0):
@@ -25,7 +25,7 @@ def kimi(on=None, broken=None, **plugin):
 
 def test_a_good_run_has_no_fault():
     assert not report.faults([kimi()])
-    assert "| kimi-linear | decode | 1 x 1,024 | 9 | 6 | 1.50x | 4 (44%) | 1 |" in report.as_markdown({}, [kimi()])
+    assert "| kimi-linear | decode | 1 x 1,024 | 9 | 6 | 1.50x | 4 (44%) | 1 |" in report.as_markdown("", {}, [kimi()])
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,24 @@ def test_a_good_run_has_no_fault():
 )
 def test_a_fault_is_named(record, fault):
     assert list(compare.faults(record)) == [fault]
+
+
+def soaked(leak):
+    memory = [dict(allocated=900 + leak * i + 30 * (i % 2), reserved=min(500 * i, 1500), host=99) for i in range(12)]
+    result = dict(stand_ins=[], plugin=kimi()["plugin"], requests=768, tokens=9000, cached_tokens=64, memory=memory)
+    return [soak.record("kimi-linear", "decode", dict(soak=result))]
+
+
+def test_a_soak_tells_a_leak_from_caches_that_fill():
+    assert "| 930 (+0) | 1,500 (+0) | 99 (+0) |" in report.as_markdown("", {}, soaked(0), soaked=True)
+    assert not report.faults(soaked(0), soaked=True)
+    assert report.faults(soaked(5), soaked=True) == ["kimi-linear, decode: allocated memory grew by 20 MiB"]
+
+
+def test_a_soak_mixes_lengths_and_shares_prefixes():
+    (first, _), (second, answers) = soak.rounds(2, 5000)
+    assert 0 < min(map(len, second)) < 5 and 2500 < max(map(len, second)) <= 5000 and min(answers) == 1
+    assert any(len(a) > 2 and a[:2] == b[:2] for a in first for b in second)
 
 
 def test_picks_are_compared_as_sets_and_padding_is_none():

@@ -30,7 +30,7 @@ LAYER, CONTEXT, REQUESTS, TOKENS = "model.layers.0.attention", 3072, 8, 4096
 
 def _allow_this_host():
     """vLLM's platform for CUDA needs its compiled kernels. Under any other, its layers call their Triton ones."""
-    stand_ins.install(("xgrammar", "llguidance"))
+    stand_ins.install(stand_ins.OF_GRAMMARS)
     platforms = vllm("platforms")
 
     class Host(platforms.interface.UnspecifiedPlatform):
