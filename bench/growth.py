@@ -1,6 +1,5 @@
 """Every op at a usual size, and with ten times the rows or the context. Most are other cases, less their peers."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +7,14 @@ import torch
 
 import pallas_kernels as pk
 from bench import inputs
+from bench.attention import blocks as over_blocks
+from bench.attention import latent
 from bench.blocks import cases as blocks
+from bench.delta import prefill as delta_prefill
+from bench.delta import steps as delta
 from bench.fp4 import writer
+from bench.fp8 import cases as fp8
+from bench.fp8 import writer as fp8_writer
 from bench.indexer import cases as indexer
 from bench.indexer import prefill
 from bench.kda import cases as kda
@@ -95,6 +100,8 @@ WITH_CONTEXT: dict[str, Callable[[int, int], Case]] = {
     "select_and_publish": _fp4("source layer"),
     "select_from_candidates": _fp4("consumer layer"),
     "select_dense, prefill": lambda rows, context: prefill.budgeted(4096 * rows, 4 * rows, 16384 * context),
+    "select_dense, fp8": lambda rows, context: fp8.decode(64, 1, 8 * rows, _CONTEXT * context),
+    "select_dense, fp8 prefill": lambda rows, context: fp8.prefill(64, 49152 * context, 2048 * rows),
     "select_blocks": lambda rows, context: blocks.select("bf16", 4, _CONTEXT * context, 4 * rows),
     "its three steps": lambda rows, context: blocks.one_rank("bf16", _CONTEXT * context, 8, 4 * rows),
 }
@@ -108,14 +115,26 @@ WITHOUT: dict[str, Callable[[int], Case]] = {
     "kda_verify": lambda rows: kda.snapshots("bfloat16", 4, 32 * rows),
     "kda_commit": lambda rows: kda.commit("ring", "bfloat16", 32 * rows),
     "kda_decode": lambda rows: kda.decode("bfloat16", 32 * rows),
+    "store_fp8_keys": lambda rows: fp8_writer.store("glm-5", 8192 * rows),
+    "prepare_fp8_queries": lambda rows: fp8_writer.queries("glm-5", 4096 * rows),
+    "gdn_decode": lambda rows: delta.step("bfloat16", 32, 1, 32 * rows),
+    "gdn_verify, trees": lambda rows: delta.tree("gdn", 16, "ring", 19, 32 * rows),
+    "kda_prefill": lambda rows: delta_prefill.prefill("kda", 16, 8, rows),
+    "gdn_prefill": lambda rows: delta_prefill.prefill("gdn", 32, 1, rows),
+    "sparse_attention": lambda rows: latent.decode("fp8", 16, 32 * rows),
+    "sparse_attention, prefill": lambda rows: latent.prefill(16, 2048 * rows),
+    "block_attention": lambda rows: over_blocks.decode("bf16", 4, 32 * rows),
 }
 
 
 def kernels(op: str, size: str) -> Case:
     rows, context = SIZES[size]
     make, tasks = WITH_CONTEXT[op](rows, context) if op in WITH_CONTEXT else WITHOUT[op](rows)
-    (task,) = tasks.values()
-    return make, {"growth": dataclasses.replace(task, graphed={"ours": task.graphed["ours"]}, jitted={}, weighed=True)}
+    task = [*tasks.values()][-1]
+    ours = {"ours": task.graphed["ours"]}
+    return make, {
+        "growth": Task(task.least_bytes, ours, task.check, updates=task.updates, flops=task.flops, weighed=True)
+    }
 
 
 def dequantize(op: str, size: str) -> Case:

@@ -39,8 +39,8 @@ class Recorder(Launcher):
 
     passes_sizes = True
 
-    def __init__(self, device: Device, tensors: int, is_coarse: bool = False) -> None:
-        super().__init__(device)
+    def __init__(self, device: Device, tensors: int, is_coarse: bool = False, interpreted: bool = False) -> None:
+        super().__init__(device, interpreted)
         self.tensors, self.overlaps, self.is_coarse = tensors, device.capability >= (9, 0), is_coarse
         self.allocated: list[Buffer] = []
         self.steps: list[Step] = []
@@ -121,8 +121,8 @@ def _assembler(results: object) -> Callable[[list[torch.Tensor]], object]:
 class Plan:
     """The allocations and launches of an op, for one kind of call. It holds no tensor."""
 
-    def __init__(self, recording: Recording, interpreted: bool) -> None:
-        call, self.steps, self.interpreted = recording.call, recording.recorder.steps, interpreted
+    def __init__(self, recording: Recording) -> None:
+        call, self.steps, self.interpreted = recording.call, recording.recorder.steps, recording.recorder.interpreted
         self.device, self.index, self.names, self.written = call.device, call.device.index, call.names, call.written
         self.assemble = _assembler(recording.out)
         self.dtypes = [arguments.torch_dtype(x.dtype) for x in recording.results]

@@ -99,8 +99,7 @@ def _launches_directly(target: Target) -> bool:
 def _record(op: Op, given: dict[str, Any], target: Target, *stand_ins: Any) -> direct.Recording:
     """`stand_ins` are for `arguments.describe`."""
     described = arguments.describe(op, given, *stand_ins)
-    recorder = direct.Recorder(target.device, len(described.tensors), _coarse.get())
-    recorder.interpreted = target.interpreted
+    recorder = direct.Recorder(target.device, len(described.tensors), _coarse.get(), target.interpreted)
     return direct.Recording(described, recorder, op.launch_into(recorder, **_checked(op, described)))
 
 
@@ -154,7 +153,7 @@ def _eagerly(op: Op, given: dict[str, Any], outline: list[object]) -> Any:
         if target is None or not _launches_directly(target):
             return fallback.call(op, target is not None, **given)
         record, addresses = functools.partial(_record, op, given, target), [*map(_address, tensors)]
-        plan = direct.Plan(record(), target.interpreted)
+        plan = direct.Plan(record())
         found, values = plans.site_for(key, described).add(plan, record, tensors, numbers)
     plan, sizes = found
     if plan.written:

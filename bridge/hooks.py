@@ -9,6 +9,8 @@ from typing import Any, TypedDict
 
 import torch
 
+from pallas_kernels.indexer.config import FLOAT_WIDTHS
+
 KERNELS: dict[str, Any] = {"implementation": "pallas"}
 """A server's own kernels are a better fallback than XLA."""
 
@@ -33,6 +35,16 @@ def too_late_to_hand_back(what: str) -> Iterator[None]:
 def doublings(most: int) -> list[int]:
     """The powers of two below `most`, and that."""
     return [*(1 << i for i in range((most - 1).bit_length())), most]
+
+
+def table_widths(most: int) -> set[int]:
+    """In keys. A kernel over FP8 keys depends on its table's width only within a few ranges, and these reach all."""
+    return {min(width, most) for width in FLOAT_WIDTHS}
+
+
+def pages_for(pages: torch.Tensor, keys: int, page_size: int) -> torch.Tensor:
+    """The part of a page table that is needed, since scratch grows with its width."""
+    return pages[:, : max(-(-keys // page_size), 1)]
 
 
 def rows_each(rows: int, promised: int) -> int:

@@ -1,5 +1,6 @@
 """What the engines' plugins share: choosing families of hooks, warming them up, and reporting what they served."""
 
+import abc
 import dataclasses
 import functools
 import importlib.metadata
@@ -59,7 +60,7 @@ def attempt_to_warm_up(name: str, work: Callable[[], object]) -> None:
 
 
 @dataclasses.dataclass
-class Plugin:
+class Plugin(abc.ABC):
     """One process's hooks. A subclass applies them to its engine."""
 
     engine: ClassVar[str]
@@ -140,9 +141,9 @@ class Plugin:
         self.kernels_when_warm, seconds = len(loading.entries), time.monotonic() - began
         logger.warning("pallas-kernels is ready, after warming up for %.0f s: %s", seconds, self.report())
 
+    @abc.abstractmethod
     def _describe(self, server: Any) -> Any:
         """What the families' `warm_up` takes."""
-        return server
 
     def _warm_up(self, server: Any) -> None:
         def plan(name: str) -> None:

@@ -65,12 +65,10 @@ commit: Any = jax.jit(pk.kda_commit, donate_argnames="state")
 
 
 def main() -> None:
-    slots, prompts, drafts, last = (
-        jnp.array([2, 0]),
-        normal(3, 100, HIDDEN),
-        normal(4, 2, 4, HIDDEN),
-        normal(5, 2, HIDDEN),
-    )
+    slots = jnp.array([2, 0])
+    prompts = normal(3, 100, HIDDEN)
+    drafts = normal(4, 2, 4, HIDDEN)
+    last = normal(5, 2, HIDDEN)
     _, state = prefill(prompts, POOLS.state(3), slots, jnp.array([0, 70, 100]))
 
     # Nodes 1 and 2 are guesses after the root, and node 3 follows node 1. The second request accepts 0, 1 and 3.

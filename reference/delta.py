@@ -239,10 +239,8 @@ def chunks(
     dtype, (q, k, v, g, beta) = v.dtype, map(widen, (q, k, v, g if g.ndim == 3 else g[..., None], beta))
     q, k = (recurrence.unit(q), recurrence.unit(k)) if normalises else (q, k)
     if applies_gate:
-        rate, g = (
-            1 if a_log is None else jnp.exp(widen(a_log))[:, None],
-            g + (0 if dt_bias is None else widen(dt_bias).reshape(g.shape[1:])),
-        )
+        rate = 1 if a_log is None else jnp.exp(widen(a_log))[:, None]
+        g = g + (0 if dt_bias is None else widen(dt_bias).reshape(g.shape[1:]))
         g = -rate * jax.nn.softplus(g) if lower_bound is None else lower_bound * jax.nn.sigmoid(rate * g)
     beta = beta if beta_limit is None else beta_limit * jax.nn.sigmoid(beta)
     each = len(v) // max(len(final), 1)

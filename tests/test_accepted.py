@@ -110,11 +110,9 @@ def test_indices_and_parameters_with_surplus_axes(framework, implementation):
     loose = x.replace(weights=x.weights[..., None], cache=x.cache[None], table=table, lengths=x.lengths.reshape(2, 2))
     assert_same(ops.select_dense(*loose, k=9, layer=ints(0)), REFERENCE.select_dense(*x, k=9))
     x = kda_support.problem([1, 0], 1)
-    conv, a_log, dt_bias = (
-        x.weights.conv[:, None],
-        x.weights.a_log.reshape(1, 1, 2, 1),
-        x.weights.dt_bias.reshape(2, -1),
-    )
+    conv = x.weights.conv[:, None]
+    a_log = x.weights.a_log.reshape(1, 1, 2, 1)
+    dt_bias = x.weights.dt_bias.reshape(2, -1)
     assert_same(x.decode(ops, weights=pk.KdaWeights(conv, a_log, dt_bias), slots=x.slots[:, None]), x.decode(ops))
 
 

@@ -15,7 +15,7 @@ from bench.task import Call, Case, Task
 from pallas_kernels import bridge
 
 SELECTED, SCALE = 2048, 192**-0.5
-_PREFILL_ROWS, _PAGE, _PEER_HEADS = 4096, 64, 64
+_PAGE, _PEER_HEADS = 64, 64
 _BYTES = dict(bf16=1152, fp8=656)
 
 
@@ -80,5 +80,5 @@ def decode(cache: str, heads: int, batch: int) -> Case:
     return _case(f"{'few' if heads <= 32 else 'many'} heads", cache, heads, batch, 1, 8192, others)
 
 
-def prefill(heads: int) -> Case:
-    return _case("latent prefill", "bf16", heads, 1, _PREFILL_ROWS, 32768, {})
+def prefill(heads: int, rows: int = 4096) -> Case:
+    return _case("latent prefill", "bf16", heads, 1, rows, 32768, {})

@@ -38,13 +38,13 @@ def _starts(lengths: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _make(family: str, heads: int, lengths: tuple[int, ...]) -> SimpleNamespace:
-    x = inputs.layer(family, "float32", heads, len(lengths), TOKENS)
+    x = inputs.layer(family, "float32", heads, len(lengths), sum(lengths))
     (x.starts_on_host, x.row_starts), x.initial = _starts(lengths), x.state.recurrent[x.slots]
     windows, parts = x.state.conv[x.slots], []
     for window, tokens in zip(windows if family == "kda" else windows.mT, x.qkv.split(lengths), strict=True):
         raw = torch.cat([window, tokens]).float()
         parts.append((raw.unfold(0, 4, 1) * x.weights.conv).sum(-1))
-    convolved = torch.nn.functional.silu(torch.cat(parts)).bfloat16().view(1, TOKENS, -1, 128)
+    convolved = torch.nn.functional.silu(torch.cat(parts)).bfloat16().view(1, sum(lengths), -1, 128)
     x.vectors = [y.contiguous() for y in convolved.split([x.keys, x.keys, heads], 2)]
     if family == "gdn":
         x.log_decay = -x.weights.a_log.exp() * torch.nn.functional.softplus(x.gate.float() + x.weights.dt_bias)
@@ -110,7 +110,7 @@ def _sglang(x: SimpleNamespace) -> torch.Tensor:
     if x.channels <= backend.MAX_FUSED_QKV_SPLIT_DIM:
         vectors = backend.fused_qkv_split_gdn_prefill(convolved, x.keys, x.keys, x.heads, 128, 128, 128)
     else:
-        vectors = convolved.view(1, TOKENS, -1, 128).split([x.keys, x.keys, x.heads], 2)
+        vectors = convolved.view(1, len(x.qkv), -1, 128).split([x.keys, x.keys, x.heads], 2)
     gates = backend.fused_gdn_gating(x.weights.a_log, x.gate, x.beta, x.weights.dt_bias)
     pools = dict(ssm_states=x.state.recurrent, cache_indices=x.slots, query_start_loc=x.row_starts)
     return _sglangs_flashinfer().extend(*vectors, *gates, **pools)[0][0]
@@ -133,8 +133,9 @@ def _check(x: SimpleNamespace, name: str, got: torch.Tensor) -> bool:
     return all((a - b).float().norm() < 2e-2 * b.float().norm() for a, b in pairs)
 
 
-def prefill(family: str, heads: int, requests: int) -> Case:
-    """One request, or eight of uneven length."""
+def prefill(family: str, heads: int, requests: int, times: int = 1) -> Case:
+    """One request, or eight of uneven length. Each is so many `times` as long as usual."""
+    lengths = tuple(times * n for n in (_UNEVEN if requests > 1 else [TOKENS]))
     calls: dict[str, Call] = {
         "ours": _ours,
         "ours, drop-in": functools.partial(_like_fla, getattr(drop_in, _NAMES[family])),
@@ -142,6 +143,6 @@ def prefill(family: str, heads: int, requests: int) -> Case:
     }
     for_gdn: dict[str, Call] = {"FlashQLA": _flash_qla, "FlashInfer": _flashinfer, "sglang, FlashInfer": _sglang}
     calls |= {"FlashKDA": _flash_kda} if family == "kda" else for_gdn
-    least_bytes = TOKENS * 256 * (2 * inputs.key_heads(family, heads) + (3 if family == "kda" else 2) * heads)
+    least_bytes = sum(lengths) * 256 * (2 * inputs.key_heads(family, heads) + (3 if family == "kda" else 2) * heads)
     task = Task(least_bytes, calls, _check, updates=True, before_timing=_retune)
-    return functools.partial(_make, family, heads, _UNEVEN if requests > 1 else (TOKENS,)), {f"{family} prefill": task}
+    return functools.partial(_make, family, heads, lengths), {f"{family} prefill": task}

@@ -65,7 +65,7 @@ def _decode(heads: int, drafts: int, contexts: Sequence[int]) -> Case:
     counts = [drafts] * len(contexts)
 
     def make() -> SimpleNamespace:
-        x = inputs.layer(heads, contexts, counts, CAPACITY)
+        x = inputs.layer(heads, contexts, counts, max(CAPACITY, *contexts))
         if peers.can_run(PEER):
             x.plan, x.row_pages, gemm = peers.plan(x.lengths), x.table.pages[x.requests], peers.deep_gemm()
             each = 2 - drafts % 2  # On Hopper it takes no more rows of a request at once.

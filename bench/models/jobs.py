@@ -60,6 +60,7 @@ class Job:
             "SGLANG_DSV4_FP4_EXPERTS": "0",  # SGLang would read their type from the checkpoint.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that its steps can be taken, and profiled, one by one.
             "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It would compile for minutes, and greedy sampling does not call it.
+            "VLLM_NO_USAGE_STATS": "1",
             "TRITON_CACHE_AUTOTUNING": "1",  # So that both sides launch the kernels that they share in the same way.
             "TORCHDYNAMO_DISABLE": "1",  # Compiling the engines' few small torch functions would double a run's length.
         }

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from pallas_kernels import checks
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import KERNELS, require, rows_each, too_late_to_hand_back
+from pallas_kernels.bridge.hooks import KERNELS, pages_for, require, rows_each, table_widths, too_late_to_hand_back
 from pallas_kernels.bridge.sglang.common import PREFILL_BUDGET, Server, starts_of
-from pallas_kernels.indexer.config import FLOAT_WIDTHS
 from pallas_kernels.records import Fp8Cache, PageTable, Selection
 from pallas_kernels.scoring.op import MAX_HEADS
 from pallas_kernels.scoring.vectors import HEAD_DIM
@@ -25,11 +24,6 @@ _TOKENS_PER_KEY = 4
 
 def _sglang(name: str) -> Any:
     return pkgutil.resolve_name(f"sglang.srt.{name}")
-
-
-def _pages_for(pages: Tensor, longest: int) -> Tensor:
-    """Scratch grows with a table's width."""
-    return pages[:, : max(-(-longest // _PAGE), 1)]
 
 
 # ---- DeepSeek-V3.2 and GLM-5. `self` is an `Indexer`.
@@ -93,7 +87,7 @@ def get_topk_ragged(
         shape = len(q_fp8), self.index_topk
         topk_result = pages.new_full(shape, -1) if split else pages.new_empty(shape)
     out = topk_result if not split else torch.empty_like(topk_result[mine]) if split.gather else topk_result[mine]
-    pages = _pages_for(pages, int(metadata.get_indexer_seq_len_cpu().max()))
+    pages = pages_for(pages, int(metadata.get_indexer_seq_len_cpu().max()), _PAGE)
     api.select_dense(
         q_fp8[mine],
         weights[mine],
@@ -128,7 +122,7 @@ def _prefill_options(batch: Any, pages: Tensor) -> dict[str, Any]:
     is_capturing = pages.is_cuda and torch.cuda.is_current_stream_capturing()
     if not counts or sum(counts) > len(pages) or batch.attn_cp_metadata is not None or is_capturing:
         return dict(table=PageTable(pages, _PAGE))
-    pages = _pages_for(pages, int(batch.seq_lens_cpu.max()) // _TOKENS_PER_KEY)
+    pages = pages_for(pages, int(batch.seq_lens_cpu.max()) // _TOKENS_PER_KEY, _PAGE)
     return dict(table=PageTable(pages, _PAGE), row_starts=starts_of(counts, pages.device))
 
 
@@ -188,14 +182,10 @@ def compressed_kind(self: Any, x: Tensor, q_lora: Tensor, c4_indexer: Any, forwa
 
 
 def _warm_up_layer(server: Server, heads: int, k: int, kinds: list[dict[str, Any]], **common: Any) -> None:
-    """A kernel depends on the width of the table only within a few ranges."""
     rows = len(kinds[0]["lengths"])
-    q, weights = (
-        server.blank(rows, heads, HEAD_DIM, dtype=torch.float8_e4m3fn).contiguous(),
-        server.blank(rows, heads, dtype=torch.float32).contiguous(),
-    )
-    widths = {min(width, server.req_to_token.shape[1]) for width in FLOAT_WIDTHS}
-    for width, kind in itertools.product(widths, kinds):
+    q = server.blank(rows, heads, HEAD_DIM, dtype=torch.float8_e4m3fn).contiguous()
+    weights = server.blank(rows, heads, dtype=torch.float32).contiguous()
+    for width, kind in itertools.product(table_widths(server.req_to_token.shape[1]), kinds):
         options = dict(kind)
         table = PageTable(server.blank(rows, width // _PAGE), _PAGE, options.pop("requests", None))
         api.select_dense(q, weights, table=table, k=k, **options, **common, **KERNELS)

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from pallas_kernels.bridge import api
 from pallas_kernels.bridge.hooks import KERNELS, kind_of, require
+from pallas_kernels.delta.config import DIM
 from pallas_kernels.records import KdaRing, KdaScratch, KdaSnapshots, KdaState, KdaWeights
-
-_DIM = 128
 
 
 def _joined(axis: int, *thirds: Tensor) -> Tensor:
@@ -30,7 +29,7 @@ def scratch_of(states: Any, windows: Any, k: Any, v: Any, log_decay: Any, beta: 
 
 
 def _require_usual_scale(scale: float | None) -> None:
-    require(scale is None or math.isclose(scale, _DIM**-0.5, rel_tol=1e-7), "a scale of 128 ** -0.5")
+    require(scale is None or math.isclose(scale, DIM**-0.5, rel_tol=1e-7), "a scale of 128 ** -0.5")
 
 
 def _commit(pools: Any, scratch: Any, slots: Tensor, accepted: Tensor, **rest: Any) -> None:
@@ -60,7 +59,7 @@ def fused_kda_decode_mtp_dspark(
     _require_usual_scale(scale)
     requests = len(cu_seqlens) - 1
     require(requests and x_q.shape[1] % requests == 0, "equally many tokens for each request")
-    require(x_q.stride(2) == _DIM, "a token's heads side by side")
+    require(x_q.stride(2) == DIM, "a token's heads side by side")
 
     def by_request(x: Tensor) -> Tensor:
         return x[0].unflatten(0, (requests, -1))
@@ -88,7 +87,7 @@ def fused_kda_conv_gating_verify(
     replayssm_g: Tensor | None = None, replayssm_beta: Tensor | None = None, ring_indices: Tensor | None = None,
 ) -> Tensor:
     _require_usual_scale(scale)
-    require((num_q_heads, head_k_dim, head_v_dim) == (num_v_heads, _DIM, _DIM), "equally many heads, all of 128")
+    require((num_q_heads, head_k_dim, head_v_dim) == (num_v_heads, DIM, DIM), "equally many heads, all of 128")
     require(use_qk_l2norm_in_kernel and softplus_beta == 1 and softplus_threshold >= 20, "the usual norm and gate")
     require(conv_state_indices.data_ptr() == cache_indices.data_ptr(), "one slot for both pools")
     require(intermediate_conv_window is not None and len(mixed_qkv) % T == 0, "windows, and T tokens a request")
@@ -96,12 +95,12 @@ def fused_kda_conv_gating_verify(
     shape = len(mixed_qkv) // T, T, num_v_heads
     ring = (replayssm_rawk, replayssm_rawv, replayssm_g, replayssm_beta) if cache_ring else (None,) * 4
     return api.kda_verify(
-        mixed_qkv.unflatten(0, shape[:2]), a.reshape(*shape, _DIM), b.reshape(shape),
+        mixed_qkv.unflatten(0, shape[:2]), a.reshape(*shape, DIM), b.reshape(shape),
         KdaWeights(conv_weight, A_log.view(-1), dt_bias.view(-1), conv_bias), KdaState(ssm_states, conv_state.mT),
         cache_indices[: shape[0]], scratch_of(intermediate_states_buffer, intermediate_conv_window.mT, *ring),
         lower_bound=lower_bound, scratch_rows=intermediate_state_indices,
         ring_rows=ring_indices if cache_ring else None, **KERNELS,
-    )[0].view(1, -1, num_v_heads, _DIM)
+    )[0].view(1, -1, num_v_heads, DIM)
 
 
 def commit_kda_replayssm_after_verify(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from pallas_kernels.blocks.shard import DIM
 from pallas_kernels.bridge import api
 from pallas_kernels.bridge.hooks import KERNELS, require, rows_each
 from pallas_kernels.bridge.sglang.common import Server, gatherer
@@ -19,7 +20,7 @@ _rows_of_batches = WeakTensorKeyDictionary()
 
 
 def scale_of(sm_scale: float | None, *others: float | None) -> float:
-    return math.prod([128**-0.5 if sm_scale is None else sm_scale, *(x for x in others if x is not None)])
+    return math.prod([DIM**-0.5 if sm_scale is None else sm_scale, *(x for x in others if x is not None)])
 
 
 def _select(
@@ -57,7 +58,7 @@ def warm_up(server: Server) -> None:
         for blocks in coarse.widths_up_to(-(-backend.max_kv_len // size)):
             request, cu_seqlens = server.blank(1), server.blank(2)
             flash_prefill_with_topk_index(
-                server.blank(rows, layer.num_idx_heads, 128, dtype=dtype), keys, None, None, server.req_to_token,
+                server.blank(rows, layer.num_idx_heads, DIM, dtype=dtype), keys, None, None, server.req_to_token,
                 request, cu_seqlens, request, request, rows, blocks * size, 1, size, backend.topk_blocks,
                 score_type=backend.score_type, disable_index_value=True, page_size=backend.page_size,
             )  # fmt: skip

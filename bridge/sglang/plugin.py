@@ -11,8 +11,6 @@ from pallas_kernels.bridge import plugin
 from pallas_kernels.bridge.sglang import families, warming
 from pallas_kernels.bridge.sglang.common import Server
 
-SETTING = plugins.SGLANG_SETTING
-VERSION, ANY_VERSION = "1.0.1", f"{SETTING}_ANY_VERSION"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 
 logger = logging.getLogger(__name__)
@@ -20,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class Plugin(plugin.Plugin):
-    engine, version, setting = "SGLang", VERSION, SETTING
+    engine, version, setting = "SGLang", "1.0.1", plugins.SGLANG_SETTING
 
     originals: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -54,7 +52,7 @@ class Plugin(plugin.Plugin):
 
 
 def register() -> Plugin | None:
-    if not (asked := plugins.asked(SETTING)):
+    if not (asked := plugins.asked(Plugin.setting)):
         return None
     if chosen := Plugin.choose(asked, families.make()):
         chosen.register()

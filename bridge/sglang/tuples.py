@@ -89,7 +89,9 @@ def loan_of(backend: Any) -> Loan | None:
     pools = backend.state_pool.mamba_cache
     if (u := pools.intermediate_ssm_u) is None:
         return None
-    return _loans.setdefault(u, Loan(pools, backend._model_runner.dtype, backend.verify_intermediate_state_indices))
+    if u not in _loans:
+        _loans[u] = Loan(pools, backend._model_runner.dtype, backend.verify_intermediate_state_indices)
+    return _loans[u]
 
 
 def _is_ours(u: Tensor | None) -> bool:

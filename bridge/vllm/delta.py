@@ -50,7 +50,7 @@ class _Layer:
 
     def _call(self, phase: str, x: _Tokens, columns: int, norm: _Norm | None = None, **tables: Any) -> None:
         """With speculation vLLM's windows have more `columns` than a prefill or a decode uses."""
-        layer, (conv, recurrent) = self.module, self.module.kv_cache[:2]
+        layer, (conv, recurrent) = self.module, self.module.kv_cache
         state = KdaState(recurrent, conv.narrow(2 if has_channels_first(conv) else 1, 0, columns))
         weight = norm.module.weight if norm else None
         weights = KdaWeights(layer.conv1d.weight[:, 0], layer.A_log, layer.dt_bias, layer.conv1d.bias, weight)
@@ -110,8 +110,17 @@ def _tracks_chunks(batch: Any) -> bool:
     return not batch.checkpoint or not any(offset % CHUNK for offset in batch.checkpoint.offsets)
 
 
-_served: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-"""By layer, what `warm_up` needs to know of its first call."""
+class _Kind(NamedTuple):
+    """Of layer."""
+
+    gate: Gate
+    layouts: tuple[Layout, ...]
+    norm: Any
+    norm_gate: Layout | None
+
+
+_kinds: weakref.WeakKeyDictionary[Any, _Kind] = weakref.WeakKeyDictionary()
+"""By each layer that has served."""
 
 
 def _run(module: Any, gate: Gate, x: _Tokens, norm: _Norm | None) -> bool:
@@ -129,8 +138,8 @@ def _run(module: Any, gate: Gate, x: _Tokens, norm: _Norm | None) -> bool:
     else:
         slots = batch.non_spec_state_indices_tensor[: len(x.qkv)]
         layer.decode(x.first(len(slots)), slots, norm)
-    if module not in _served:
-        _served[module] = gate, tuple(map(Layout.of, x)), norm and (norm.module, Layout.of(norm.gate))
+    if module not in _kinds:
+        _kinds[module] = _Kind(gate, tuple(map(Layout.of, x)), norm and norm.module, norm and Layout.of(norm.gate))
     return norm is not None and not batch.num_prefills
 
 
@@ -165,12 +174,12 @@ def kind(self: Any, *_: Any, **__: Any) -> Hashable:
     return id(self), batch.num_prefills > 0, batch.num_spec_decodes > 0, _tracks_chunks(batch)
 
 
-def _warm_up_layer(layer: _Layer, layouts: tuple[Layout, ...], norm_layout: Any, most_requests: int) -> None:
+def _warm_up_layer(layer: _Layer, kind: _Kind, most_requests: int) -> None:
     tokens = layer.module.num_spec + 1
     for requests in doublings(most_requests):
-        x = _Tokens(*(layout.blank(requests * tokens) for layout in layouts))
+        x = _Tokens(*(layout.blank(requests * tokens) for layout in kind.layouts))
         gathered = _Tokens(*(y.clone(memory_format=torch.contiguous_format) for y in x))
-        norm = norm_layout and _Norm(norm_layout[0], norm_layout[1].blank(len(x.qkv)))
+        norm = kind.norm_gate and _Norm(kind.norm, kind.norm_gate.blank(len(x.qkv)))
         slots, starts = (x.qkv.new_zeros(shape, dtype=torch.int32) for shape in ((requests, tokens), requests + 1))
         for fused in None, norm:
             layer.decode(x.first(requests), slots[:, 0], fused)
@@ -183,6 +192,6 @@ def _warm_up_layer(layer: _Layer, layouts: tuple[Layout, ...], norm_layout: Any,
 
 def warm_up(gate: Gate, config: Any) -> None:
     """Of each kind of layer that has served, the calls that run outside the full graphs."""
-    alike = {(type(module), x[1]): (module, *x[1:]) for module, x in _served.items() if x[0] == gate}
-    for module, layouts, norm_layout in alike.values():
-        _warm_up_layer(_Layer(module, gate), layouts, norm_layout, config.scheduler_config.max_num_seqs)
+    alike = {(type(module), kind.layouts): module for module, kind in _kinds.items() if kind.gate == gate}
+    for module in alike.values():
+        _warm_up_layer(_Layer(module, gate), _kinds[module], config.scheduler_config.max_num_seqs)

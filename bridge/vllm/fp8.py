@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import KERNELS, doublings, require, rows_each
+from pallas_kernels.bridge.hooks import KERNELS, doublings, pages_for, require, rows_each, table_widths
 from pallas_kernels.bridge.vllm.common import Layout, batch_of, vllm
-from pallas_kernels.indexer.config import FLOAT_WIDTHS
 from pallas_kernels.records import Fp8Cache, PageTable, Selection
 from pallas_kernels.scoring.vectors import HEAD_DIM
 
@@ -42,16 +41,13 @@ class _Layer(NamedTuple):
             **KERNELS,
         )
 
-    def pages_for(self, keys: int) -> int:
-        return max(-(-keys // self.cache.shape[1]), 1)
-
 
 def _prefill(layer: _Layer, chunk: Any) -> None:
     """The chunk says where each row's keys would lie if they were gathered. We read the pages."""
     firsts, starts = chunk.cu_seqlen_ks, chunk.cu_seq_lens
     layer.select(
         slice(chunk.token_start, chunk.token_end),
-        chunk.block_table[:, : layer.pages_for(chunk.max_seqlen_k)],
+        pages_for(chunk.block_table, chunk.max_seqlen_k, layer.cache.shape[1]),
         torch.searchsorted(starts[1:], firsts, right=True, out_int32=True),
         chunk.cu_seqlen_ke - firsts,
         row_starts=torch.searchsorted(firsts, starts, out_int32=True),
@@ -144,12 +140,12 @@ def kind(hidden_states: Tensor, k_cache_prefix: Any, *_: Any, **__: Any) -> Hash
 
 
 def _warm_up_kind(kind: _Kind, config: Any) -> None:
-    """A kernel depends on the width of the table only within a few ranges."""
     most_drafts = 1 + config.num_speculative_tokens
     layer = _Layer(*(x.blank(2 * most_drafts) for x in kind.layouts))
-    for width in {min(width, kind.most_tokens) for width in FLOAT_WIDTHS}:
+    for width in table_widths(kind.most_tokens):
         for each in range(1, most_drafts + 1):
-            pages, by_row = layer.out.new_zeros(2 * each, layer.pages_for(width)), layer.out.new_zeros(2 * each)
+            by_row = layer.out.new_zeros(2 * each)
+            pages = layer.out.new_zeros(2 * each, -(-width // layer.cache.shape[1]))
             for requests in None, by_row:
                 layer.select(slice(2 * each), pages, requests, by_row, rows_per_request=each)
         layer.select(slice(len(by_row)), pages, by_row, by_row, row_starts=by_row)

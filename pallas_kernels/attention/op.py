@@ -160,10 +160,8 @@ def _launch_blocks(launcher: Launcher, call: BlockAttention[Buffer], out: Out) -
     checks.aligned("v", call.v)
     table, size = tables.operand(call.table), int(call.block_size)
     lists = blocks.BlockLists(call.k, call.v, table, call.lengths, elementwise(call.blocks), size)
-    tiles, scales = (
-        -(-call.blocks.shape[2] * size // TILE),
-        (float(call.scale or blocks.DIM**-0.5), float(call.value_scale)),
-    )
+    tiles = -(-call.blocks.shape[2] * size // TILE)
+    scales = (float(call.scale or blocks.DIM**-0.5), float(call.value_scale))
     launch.launch(launcher, launch.Call(call.q, lists, tiles, call.k.shape[1], *scales, call.sink, *_both(out)))
 
 

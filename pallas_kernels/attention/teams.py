@@ -173,10 +173,8 @@ class KeysTall(Team):
         odd quad     top, bottom   ->   its neighbour's bottom, bottom
         """
         is_odd = self.thread & 4 != 0
-        selector, start = (
-            lanes.pick(is_odd, _SWAPPED_HIGH_HALVES, lanes.LOW_HALVES),
-            self.top + lanes.pick(is_odd, 7, 0),
-        )
+        selector = lanes.pick(is_odd, _SWAPPED_HIGH_HALVES, lanes.LOW_HALVES)
+        start = self.top + lanes.pick(is_odd, 7, 0)
         return [
             Pair(head, start, 0, lanes.permute_bytes(pair, lanes.shuffle_xor(pair, 4), selector))
             for head, pair in zip(self.own_heads, map(packed.round_to_pair, *self.halves(x)), strict=True)

@@ -125,8 +125,6 @@ def launch_commit(launcher: Launcher, call: Commit[Buffer], out: None) -> None:
         scratch_order=Order.of(scratch.conv),
         config=chosen,
     )
-    resources, grid = (
-        Resources(chosen.threads, shared=commit.shared_words(scratch, steps)),
-        count * layers * heads.values,
-    )
+    resources = Resources(chosen.threads, shared=commit.shared_words(scratch, steps))
+    grid = count * layers * heads.values
     launcher.per_thread(kernel, resources, grid=grid * chosen.parts, updates=jax.tree.leaves(state))

@@ -79,10 +79,8 @@ def delta_step(cta: Cta, *, operands: Operands, writes_window: bool, config: Con
         fetched = None if config.late else share.fetch(mine, pooled.live)
 
         # Stage the tokens, and record what a commit will need of them.
-        run, window = (
-            chain.run(pooled.history.unpack(history, inputs.qkv.dtype)),
-            functools.partial(place.window, pooled),
-        )
+        run = chain.run(pooled.history.unpack(history, inputs.qkv.dtype))
+        window = functools.partial(place.window, pooled)
         if pooled.spare:
             run.write_windows(window, pooled.row.exists)
         run.stage(parameters, scalars, pooled.ring, pooled.ring_row)

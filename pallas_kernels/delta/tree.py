@@ -74,10 +74,8 @@ def _stage(place: Place, pooled: Pooled, mine: Drafts, tree: Tree) -> None:
         by_lane = lineage(first + worker.lane)[:TAPS]
         ancestors = [[lanes.shuffle(x, i) for x in by_lane] for i in range(_RUN)]
         raw = [worker.fetch_tokens(mine, [*nodes, first + i], other=0) for i, nodes in enumerate(ancestors)]
-        scalars, history = (
-            worker.fetch_scalars(mine, first, _RUN),
-            pooled.history.unpack(fetched, worker.inputs.qkv.dtype),
-        )
+        scalars = worker.fetch_scalars(mine, first, _RUN)
+        history = pooled.history.unpack(fetched, worker.inputs.qkv.dtype)
         inputs = [
             [*(windows.or_history(node, x, history) for node, x in zip(nodes, words, strict=False)), words[-1]]
             for nodes, words in zip(ancestors, raw, strict=True)

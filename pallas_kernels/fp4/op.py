@@ -1,6 +1,7 @@
 """The FP4 ops: their arguments, checks and launches."""
 
 import math
+from functools import partial
 
 from pallas_kernels import checks, reference
 from pallas_kernels.axes import RowAxes, leading
@@ -10,13 +11,13 @@ from pallas_kernels.fp4.quantiser import Quantiser, Ties
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.launcher import Launcher, Resources, bind
 from pallas_kernels.op import Empty, Op, arguments, no_results
-from pallas_kernels.records import Fp8Cache, Keys, Rope
+from pallas_kernels.records import Fp8Cache, Keys
 from pallas_kernels.scoring import batch, writer_op
 from pallas_kernels.scoring import op as scoring
 from pallas_kernels.scoring.format import SCALE_BYTES
 from pallas_kernels.scoring.vectors import HEAD_DIM
-
-type _Pair = tuple[Buffer, Buffer]
+from pallas_kernels.scoring.writer_op import Pair
+from pallas_kernels.scoring.writer_op import PrepareQueries as PrepareQueries
 
 
 def _leading(x: object) -> tuple[int, ...]:
@@ -42,17 +43,17 @@ class Quantize[A]:
     ties: Ties
 
 
-def _check_quantize(call: Quantize[Buffer], out: _Pair | None) -> None:
+def _check_quantize(call: Quantize[Buffer], out: Pair | None) -> None:
     writer_op.check_vectors("x", call.x, *_leading(call.x))
     _check_ties(call.ties)
 
 
-def _codes(empty: Empty, call: Quantize[Buffer]) -> _Pair:
+def _codes(empty: Empty, call: Quantize[Buffer]) -> Pair:
     leading = call.x.shape[:-1]
     return empty((*leading, PAYLOAD_BYTES), "uint8"), empty((*leading, SCALE_BYTES), "uint8")
 
 
-def _launch_quantize(launcher: Launcher, call: Quantize[Buffer], out: _Pair) -> None:
+def _launch_quantize(launcher: Launcher, call: Quantize[Buffer], out: Pair) -> None:
     if count := math.prod(call.x.shape[:-1]):
         (payload, scales), (vectors, grid), quantiser = out, batch.divide(0, count), Quantiser(call.ties)
         kernel = bind(kernels.quantize, x=call.x, payload=payload, scales=scales, quantiser=quantiser, batch=vectors)
@@ -113,48 +114,20 @@ STORE_FP4_KEYS: Op[StoreFp4Keys] = Op.of(
 # ---- prepare_fp4_queries
 
 
-@arguments
-class PrepareQueries[A]:
-    q: A
-    weights: A
-    rope: Rope[A]
-    weight_scale: float
+_QUERY_TYPES = "bfloat16", "bfloat16"
 
 
-def _check_queries(call: PrepareQueries[Buffer], out: _Pair | None) -> None:
-    rows, heads = writer_op.check_vectors("q", call.q, "rows", "heads")
-    checks.array("weights", call.weights, checks.FLOATS, rows, heads)
-    writer_op.check_rope(call.rope, rows)
-    checks.number("weight_scale", call.weight_scale, 1)
-    if out is not None:
-        checks.pair("out", out, "(q, weights)")
-        checks.output("out[0]", out[0], "bfloat16", rows, heads, HEAD_DIM, exact=True)
-        checks.output("out[1]", out[1], "bfloat16", rows, heads, exact=True)
+def _check_queries(call: PrepareQueries[Buffer], out: Pair | None) -> None:
+    writer_op.check_rope(call.rope, writer_op.check_queries(call, out, _QUERY_TYPES))
 
 
-def _queries(empty: Empty, call: PrepareQueries[Buffer]) -> _Pair:
-    return empty(call.q.shape, "bfloat16"), empty(call.q.shape[:2], "bfloat16")
-
-
-def _launch_queries(launcher: Launcher, call: PrepareQueries[Buffer], out: _Pair) -> None:
-    checks.aligned("out[0]", out[0])
-    if count := math.prod(call.q.shape[:2]):
-        vectors, grid = batch.divide(0, count)
-        kernel = bind(
-            kernels.prepare_queries,
-            q=call.q,
-            weights=call.weights,
-            rope=call.rope,
-            weight_scale=float(call.weight_scale),
-            out=out,
-            batch=vectors,
-        )
-        launcher.per_thread(kernel, Resources(batch.THREADS), grid=grid, writes=out)
+def _launch_queries(launcher: Launcher, call: PrepareQueries[Buffer], out: Pair) -> None:
+    writer_op.launch_queries(launcher, call, Quantiser("even"), out)
 
 
 PREPARE_FP4_QUERIES: Op[PrepareQueries] = Op.of(
-    "prepare_fp4_queries", PrepareQueries, _check_queries, _queries, _launch_queries, reference.prepare_fp4_queries,
-    axes={"weights": 2, "rope.positions": 1}, row_axes=lambda _: RowAxes(leading("q", "weights", "rope.positions")),
+    "prepare_fp4_queries", PrepareQueries, _check_queries, partial(writer_op.new_queries, dtypes=_QUERY_TYPES),
+    _launch_queries, reference.prepare_fp4_queries, axes=writer_op.QUERY_AXES, row_axes=writer_op.query_rows,
 )  # fmt: skip
 
 # ---- fp4_scores

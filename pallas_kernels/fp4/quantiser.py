@@ -19,11 +19,12 @@ from pallas_kernels.gpu import floats, lanes
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Pointer
 from pallas_kernels.gpu.ptx import Value
-from pallas_kernels.scoring.vectors import Halves, Norm, Share, Turn, rounded
+from pallas_kernels.scoring.vectors import HALF, Halves, Norm, Share, Turn, rounded
 
 type Ties = Literal["even", "zero"]
 
 _QUARTER, _LARGEST = 32, 6.0
+_BF16_BYTES = 2
 
 _MANTISSA_BITS, _BIAS = 23, 127
 _MAGNITUDE, _EXPONENT, _ONE = 0x7FFFFFFF, 0x7F800000, floats.bits_of(1.0)
@@ -44,10 +45,6 @@ def onto_grid(share: Share, x: Floats) -> Floats:
     return Floats([lanes.merge_bits(_MAGNITUDE, *pair) for pair in zip(values.words, x.words, strict=True)])
 
 
-def turn_onto_grid(share: Share, x: Halves, turn: Turn) -> Halves:
-    return [onto_grid(share, half) for half in turn.apply(x, rounded)]
-
-
 @dataclasses.dataclass(frozen=True)
 class Quantiser:
     """A `scoring.format.Encoder`."""
@@ -58,7 +55,7 @@ class Quantiser:
     def prepare(self, share: Share, x: Halves, norm: Norm | None, turn: Turn | None) -> Halves:
         if norm:
             x = list(map(rounded, norm.apply(x)))
-        return turn_onto_grid(share, x, turn) if turn else x
+        return [onto_grid(share, half) for half in turn.apply(x, rounded)] if turn else x
 
     def store(self, share: Share, x: Halves, payload: Pointer, scale: Pointer, where: Value) -> None:
         together, size = _QUARTER // share.run, share.run // 2
@@ -67,6 +64,12 @@ class Quantiser:
             payload.advance(share.lane, size).store(size, [codes], offset=half * PAYLOAD_BYTES // 2, where=where)
             is_first = share.lane & (together - 1) == 0
             scale.advance(lanes.divide(share.lane, together)).store(1, [byte], offset=2 * half, where=where & is_first)
+
+    def store_query(self, share: Share, x: Halves, turn: Turn | None, target: Pointer, where: Value) -> None:
+        """On the grid, in BF16."""
+        size = _BF16_BYTES * share.run
+        for half, values in enumerate(self.prepare(share, x, None, turn)):
+            target.advance(share.lane, size).store(size, values.pack(), offset=_BF16_BYTES * HALF * half, where=where)
 
     def _codes(self, share: Share, x: Floats) -> tuple[Value, Value]:
         """The run's codes in one word, and their quarter's scale."""

@@ -1,20 +1,18 @@
 """The FP8 ops: their arguments, checks and launches."""
 
-import math
+from functools import partial
 
 from pallas_kernels import checks, reference
-from pallas_kernels.axes import RowAxes, leading
-from pallas_kernels.fp8 import kernels
 from pallas_kernels.fp8.format import FP8
 from pallas_kernels.fp8.quantiser import Quantiser
 from pallas_kernels.gpu.buffer import Buffer
-from pallas_kernels.gpu.launcher import Launcher, Resources, bind
-from pallas_kernels.op import Empty, Op, arguments, no_results
+from pallas_kernels.gpu.launcher import Launcher
+from pallas_kernels.op import Op, arguments, no_results
 from pallas_kernels.records import Fp8Cache, Keys, LayerNorm, LeadingRope, RmsNorm, Rope
-from pallas_kernels.scoring import batch, writer_op
-from pallas_kernels.scoring.vectors import HEAD_DIM, AnyRope
+from pallas_kernels.scoring import writer_op
+from pallas_kernels.scoring.writer_op import Pair
 
-type _Pair = tuple[Buffer, Buffer]
+_QUERY_TYPES = "float8_e4m3fn", "float32"
 _ROPES, _NORMS = (LeadingRope, Rope), (LayerNorm, RmsNorm)
 
 
@@ -26,11 +24,7 @@ class StoreFp8Keys[A](writer_op.StoreKeys[A]):
 
 
 @arguments
-class PrepareQueries[A]:
-    q: A
-    weights: A
-    rope: AnyRope[A] | None
-    weight_scale: float
+class PrepareQueries[A](writer_op.PrepareQueries[A]):
     hadamard: bool
     round_scale: bool
     fused: bool
@@ -65,35 +59,18 @@ STORE_FP8_KEYS: Op[StoreFp8Keys] = Op.of(
 # ---- prepare_fp8_queries
 
 
-def _check_queries(call: PrepareQueries[Buffer], out: _Pair | None) -> None:
-    rows, heads = writer_op.check_vectors("q", call.q, "rows", "heads")
-    checks.array("weights", call.weights, checks.FLOATS, rows, heads)
+def _check_queries(call: PrepareQueries[Buffer], out: Pair | None) -> None:
+    rows = writer_op.check_queries(call, out, _QUERY_TYPES)
     if call.rope is not None:
         writer_op.check_rope(call.rope, rows, _ROPES)
-    checks.number("weight_scale", call.weight_scale, 1)
     _quantiser(call)
-    if out is not None:
-        checks.pair("out", out, "(q, weights)")
-        checks.output("out[0]", out[0], "float8_e4m3fn", rows, heads, HEAD_DIM, exact=True)
-        checks.output("out[1]", out[1], "float32", rows, heads, exact=True)
 
 
-def _queries(empty: Empty, call: PrepareQueries[Buffer]) -> _Pair:
-    return empty(call.q.shape, FP8.dtype), empty(call.q.shape[:2], "float32")
-
-
-def _launch_queries(launcher: Launcher, call: PrepareQueries[Buffer], out: _Pair) -> None:
-    checks.aligned("out[0]", out[0])
-    if count := math.prod(call.q.shape[:2]):
-        vectors, grid = batch.divide(0, count, (quantiser := _quantiser(call)).most_lanes)
-        kernel = bind(
-            kernels.quantize_queries, q=call.q, weights=call.weights, rope=call.rope,
-            weight_scale=float(call.weight_scale), quantiser=quantiser, out=out, batch=vectors,
-        )  # fmt: skip
-        launcher.per_thread(kernel, Resources(batch.THREADS), grid=grid, writes=out)
+def _launch_queries(launcher: Launcher, call: PrepareQueries[Buffer], out: Pair) -> None:
+    writer_op.launch_queries(launcher, call, _quantiser(call), out)
 
 
 PREPARE_FP8_QUERIES: Op[PrepareQueries] = Op.of(
-    "prepare_fp8_queries", PrepareQueries, _check_queries, _queries, _launch_queries, reference.prepare_fp8_queries,
-    axes={"weights": 2, "rope.positions": 1}, row_axes=lambda _: RowAxes(leading("q", "weights", "rope.positions")),
+    "prepare_fp8_queries", PrepareQueries, _check_queries, partial(writer_op.new_queries, dtypes=_QUERY_TYPES),
+    _launch_queries, reference.prepare_fp8_queries, axes=writer_op.QUERY_AXES, row_axes=writer_op.query_rows,
 )  # fmt: skip

@@ -40,7 +40,7 @@ class Quantiser:
     fused: bool
     most_lanes: int = 16
 
-    def transform(self, share: Share, x: Halves, norm: Norm | None, turn: Turn | None) -> Halves:
+    def _transform(self, share: Share, x: Halves, norm: Norm | None, turn: Turn | None) -> Halves:
         after_step = (lambda half: half) if self.fused else rounded
         if norm:
             x = list(map(after_step, norm.apply(x)))
@@ -49,10 +49,10 @@ class Quantiser:
         return list(map(after_step, _hadamard(share, x))) if self.hadamard else x
 
     def prepare(self, share: Share, x: Halves, norm: Norm | None, turn: Turn | None) -> Halves:
-        x = self.transform(share, x, norm, turn)
+        x = self._transform(share, x, norm, turn)
         return list(map(rounded, x)) if self.fused else x
 
-    def store_values(self, share: Share, x: Halves, payload: Pointer, where: Value) -> Floats:
+    def _store_values(self, share: Share, x: Halves, payload: Pointer, where: Value) -> Floats:
         """Returns their scale."""
         largest = Floats.full(1, LEAST_SIZE)
         for word in Floats.join(x).words:
@@ -68,4 +68,7 @@ class Quantiser:
         return scale
 
     def store(self, share: Share, x: Halves, payload: Pointer, scale: Pointer, where: Value) -> None:
-        scale.store(SCALE_BYTES, self.store_values(share, x, payload, where).words, where=where & (share.lane == 0))
+        scale.store(SCALE_BYTES, self._store_values(share, x, payload, where).words, where=where & (share.lane == 0))
+
+    def store_query(self, share: Share, x: Halves, turn: Turn | None, target: Pointer, where: Value) -> Floats:
+        return self._store_values(share, self._transform(share, x, None, turn), target, where)

@@ -11,7 +11,6 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.gpu.buffer import Buffer, Size
-from pallas_kernels.gpu.devices import Device
 from pallas_kernels.gpu.interpreter import interpret
 from pallas_kernels.gpu.kernel import Kernel, Layout
 from pallas_kernels.gpu.launcher import Launcher
@@ -39,10 +38,6 @@ class JaxLauncher(Launcher):
     """A buffer's handle is its JAX array, or None until a kernel has written it."""
 
     passes_sizes = overlaps = False
-
-    def __init__(self, device: Device, interpreted: bool) -> None:
-        super().__init__(device)
-        self.interpreted = interpreted
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
         return Buffer.dense(shape, dtype)

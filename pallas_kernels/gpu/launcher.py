@@ -99,13 +99,12 @@ class Launcher(abc.ABC):
     passes_sizes: bool
     overlaps: bool
     """A kernel starts while its predecessor runs. In XLA's command buffers it does not, so prefetching only costs."""
-    interpreted = False
-    """The kernels will run on the CPU."""
     is_coarse = False
     """The caller would rather have few kernels than each tuned to its shape."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, interpreted: bool = False) -> None:
+        """If `interpreted`, the kernels will run on the CPU."""
+        self.device, self.interpreted = device, interpreted
 
     @abc.abstractmethod
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:

@@ -68,10 +68,8 @@ def _launch(launcher: Launcher, call: Chunks[Buffer], out: Buffer) -> None:
     layouts.check_projections(0, q=call.q, k=call.k, v=call.v, g=call.g if by_channel else None)
     if call.dt_bias and by_channel:
         checks.aligned("dt_bias", call.dt_bias, 4 * call.dt_bias.dtype.itemsize)
-    logits, gate = (
-        call.g if by_channel else elementwise(call.g),
-        KdaGate(call.lower_bound) if call.applies_gate else None,
-    )
+    logits = call.g if by_channel else elementwise(call.g)
+    gate = KdaGate(call.lower_bound) if call.applies_gate else None
     gates = Gates(logits, call.a_log, call.dt_bias, elementwise(call.beta), gate, call.beta_limit, logits.alignment)
     vectors, heads = (call.q, call.k, call.v), Heads(call.q.shape[1], call.v.shape[1])
     source = Source(vectors, gates, heads, call.normalises, min(x.alignment for x in vectors))

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Pointer, Shared
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.scoring.vectors import Halves, Norm, Share, Turn
@@ -87,7 +88,7 @@ class IntegerFormat(PackedFormat, Protocol):
 
 
 class Encoder(Protocol):
-    """How keys are written."""
+    """How keys and queries are written."""
 
     @property
     def most_lanes(self) -> int:
@@ -98,6 +99,9 @@ class Encoder(Protocol):
 
     def store(self, share: Share, x: Halves, payload: Pointer, scale: Pointer, where: Value) -> None:
         """Every lane of the share must take part, whatever `where` is."""
+
+    def store_query(self, share: Share, x: Halves, turn: Turn | None, target: Pointer, where: Value) -> Floats | None:
+        """From its projection. Returns a scale for its weight to take up in float32, or None if that is to be BF16."""
 
 
 def slot_bytes(key_format: KeyFormat) -> int:

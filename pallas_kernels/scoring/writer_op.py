@@ -1,4 +1,4 @@
-"""The arguments that every op which stores keys shares: their checks, and the writer's launch."""
+"""What the formats' ops that store keys or prepare queries share: their arguments, checks and launches."""
 
 import math
 from collections.abc import Sequence
@@ -8,17 +8,21 @@ import jax
 from pallas_kernels import axes, checks, scalars
 from pallas_kernels.gpu.buffer import Buffer, Size
 from pallas_kernels.gpu.launcher import Launcher, Resources, bind
-from pallas_kernels.op import arguments
+from pallas_kernels.op import Empty, arguments
 from pallas_kernels.records import KeyCache, LayerNorm, LeadingRope, RmsNorm, Rope
 from pallas_kernels.scoring import batch, pages, repeats
 from pallas_kernels.scoring.format import Encoder, KeyFormat
+from pallas_kernels.scoring.query_writer import prepare_queries
 from pallas_kernels.scoring.vectors import HEAD_DIM, AnyNorm, AnyRope
 from pallas_kernels.scoring.writer import store_keys
 
 AXES = axes.vectors("slots", "rope.positions") | {"layer": 0}
+QUERY_AXES = {"weights": 2, "rope.positions": 1}
 _MOST_VECTORS = 2**30
 _KEYS_PER_LAUNCH = batch.MOST_CTAS * batch.MOST_EACH
 """Every CTA looks for repeats among all later keys of its launch, so there must be few."""
+
+type Pair = tuple[Buffer, Buffer]
 
 
 @arguments
@@ -33,6 +37,14 @@ class StoreKeys[A]:
     layer: int | A | None
 
 
+@arguments
+class PrepareQueries[A]:
+    q: A
+    weights: A
+    rope: AnyRope[A] | None
+    weight_scale: float
+
+
 def check_vectors(name: str, x: object, *leading: int | str) -> tuple[int, ...]:
     """Returns the leading sizes."""
     shape = checks.array(name, x, checks.FLOATS, *leading, HEAD_DIM).shape[:-1]
@@ -41,8 +53,9 @@ def check_vectors(name: str, x: object, *leading: int | str) -> tuple[int, ...]:
     return shape
 
 
-def check_rope(rope: AnyRope[Buffer], tokens: int, kinds: Sequence[type] = (Rope,)) -> None:
+def check_rope(rope: AnyRope[Buffer] | None, tokens: int, kinds: Sequence[type] = (Rope,)) -> None:
     checks.record("rope", rope, *kinds)
+    assert rope
     angles = (32, 2) if isinstance(rope, Rope) and getattr(rope.table, "ndim", 0) == 3 else (64,)
     table = checks.array("rope.table", rope.table, checks.WIDEST_FIRST, "positions", *angles)
     if not table.shape[0]:
@@ -96,3 +109,34 @@ def launch(launcher: Launcher, call: StoreKeys[Buffer], key_format: KeyFormat, e
         )
         launcher.per_thread(kernel, resources, grid=grid, updates=jax.tree.leaves(cache))
     jax.tree.leaves(call.cache)[0].handle = cache.pages.handle  # The pages may be another view of it.
+
+
+def check_queries(call: PrepareQueries[Buffer], out: Pair | None, dtypes: tuple[str, str]) -> int:
+    """All but `rope`. `dtypes` are those of the results. Returns the number of rows."""
+    rows, heads = check_vectors("q", call.q, "rows", "heads")
+    checks.array("weights", call.weights, checks.FLOATS, rows, heads)
+    checks.number("weight_scale", call.weight_scale, 1)
+    if out is not None:
+        checks.pair("out", out, "(q, weights)")
+        checks.output("out[0]", out[0], dtypes[0], rows, heads, HEAD_DIM, exact=True)
+        checks.output("out[1]", out[1], dtypes[1], rows, heads, exact=True)
+    return rows
+
+
+def new_queries(empty: Empty, call: PrepareQueries[Buffer], dtypes: tuple[str, str]) -> Pair:
+    return empty(call.q.shape, dtypes[0]), empty(call.q.shape[:2], dtypes[1])
+
+
+def query_rows(call: PrepareQueries[Buffer]) -> axes.RowAxes:
+    return axes.RowAxes(axes.leading("q", "weights", "rope.positions"))
+
+
+def launch_queries(launcher: Launcher, call: PrepareQueries[Buffer], encoder: Encoder, out: Pair) -> None:
+    checks.aligned("out[0]", out[0])
+    if count := math.prod(call.q.shape[:2]):
+        vectors, grid = batch.divide(0, count, encoder.most_lanes)
+        kernel = bind(
+            prepare_queries, q=call.q, weights=call.weights, rope=call.rope, weight_scale=float(call.weight_scale),
+            encoder=encoder, out=out, batch=vectors,
+        )  # fmt: skip
+        launcher.per_thread(kernel, Resources(batch.THREADS), grid=grid, writes=out)

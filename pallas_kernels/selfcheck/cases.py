@@ -134,10 +134,8 @@ def _kda(rng: np.random.Generator, heads: int) -> Cases:
 
 
 def _as_prefill(step: dict[str, Any]) -> dict[str, Any]:
-    row_starts, weights = (
-        np.array([0, 70, 75, _PREFILL_ROWS - 1], np.int32),
-        dataclasses.replace(step["weights"], norm=None),
-    )
+    row_starts = np.array([0, 70, 75, _PREFILL_ROWS - 1], np.int32)
+    weights = dataclasses.replace(step["weights"], norm=None)
     return {name: x for name, x in step.items() if name != "norm_gate"} | dict(weights=weights, row_starts=row_starts)
 
 

@@ -22,10 +22,8 @@ def latent_cache(rng, kind, count, page=8):
     scales = 2.0 ** (exponents[:, :7] - 127.0) if kind == "paged" else rng.uniform(0.01, 0.03, (count, 4))
     spread = (scales := scales.astype(np.float32)).repeat(each, 1)
     codes = (values[:, :coded].astype(np.float32) / spread).clip(-448, 448).astype(E4M3)
-    rest, held = (
-        values[:, coded:].copy(),
-        np.hstack([codes.astype(np.float64) * spread, values[:, coded:].astype(float)]),
-    )
+    rest = values[:, coded:].copy()
+    held = np.hstack([codes.astype(np.float64) * spread, values[:, coded:].astype(float)])
     if kind == "scaled":
         return np.hstack([x.view(np.uint8) for x in (codes, scales, rest)]), held
     rows = np.hstack([codes.view(np.uint8), rest.view(np.uint8)]).reshape(count // page, -1)

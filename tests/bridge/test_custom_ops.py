@@ -26,11 +26,9 @@ def arguments(name, monkeypatch):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_opcheck(name, monkeypatch):
-    custom, overloads, given = (
-        custom_ops.REGISTRY[name],
-        getattr(torch.ops.pallas_kernels, name),
-        arguments(name, monkeypatch),
-    )
+    custom = custom_ops.REGISTRY[name]
+    overloads = getattr(torch.ops.pallas_kernels, name)
+    given = arguments(name, monkeypatch)
     for key in given.keys() & {"keys", "q"}:  # opcheck cannot compare FP8 tensors.
         given[key] = given[key].bfloat16()
     torch.library.opcheck(overloads.default, tuple(custom.flatten(given)))

@@ -83,10 +83,8 @@ class Layer:
         conv = sum(raw[i : i + count] * w.conv[:, i] for i in range(4)) + (0 if w.conv_bias is None else w.conv_bias)
         conv = (conv * sigmoid(conv)).astype(self.activations).astype(np.float64).reshape(count, -1, 128)
         q, k, v = np.split(conv, [self.keys, 2 * self.keys], 1)
-        z, rate = (
-            x["gate"].reshape(count, self.values, -1) + w.dt_bias.reshape(self.values, -1),
-            np.exp(w.a_log)[:, None],
-        )
+        z = x["gate"].reshape(count, self.values, -1) + w.dt_bias.reshape(self.values, -1)
+        rate = np.exp(w.a_log)[:, None]
         log_decay = -rate * np.logaddexp(0, z) if self.bound is None else self.bound * sigmoid(rate * z)
         return recur(unit(q) * 128**-0.5, unit(k), v, log_decay, sigmoid(x["beta"]), x["state"].recurrent[slot])
 

@@ -43,10 +43,8 @@ def test_storing_matches_the_reference_with_repeated_and_bad_slots(count, seed, 
     rng = np.random.default_rng(seed)
     cache = rng.integers(0, 256, (2, count // 8, 68 * 8), np.uint8)
     slots = rng.choice(ints(*range(-1, count + 3), INT_MAX, -(2**31)), count)
-    arguments, options = (
-        (cache, vectors(seed, count), slots),
-        dict(rope=few_bit_rope(seed, count, 2), skip_slot=0, layer=ratio - 1),
-    )
+    arguments = (cache, vectors(seed, count), slots)
+    options = dict(rope=few_bit_rope(seed, count, 2), skip_slot=0, layer=ratio - 1)
     assert_same(Ops("torch").store_fp4_keys(*arguments, **options), REFERENCE.store_fp4_keys(*arguments, **options))
 
 

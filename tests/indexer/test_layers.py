@@ -43,10 +43,8 @@ def three_layers(ops, x, blocks, k, count):
 @given(data=st.data(), seed=st.integers(0, 10**6), damage=st.sampled_from([0, 0.2]))
 def test_match_the_reference(ops, capacity, k, count, layout, data, seed, damage):
     lengths = [data.draw(st.sampled_from([-1, 0, 1, 8, 9, k, INT_MAX]) | st.integers(0, capacity)) for _ in range(3)]
-    x, blocks = (
-        problem(lengths, capacity, seed=seed, damage=damage, **layout),
-        candidate_lists(seed, 3, count, capacity),
-    )
+    x = problem(lengths, capacity, seed=seed, damage=damage, **layout)
+    blocks = candidate_lists(seed, 3, count, capacity)
     assert_same(three_layers(ops, x, blocks, k, count), three_layers(REFERENCE, x, blocks, k, count))
 
 

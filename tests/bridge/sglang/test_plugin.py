@@ -39,7 +39,7 @@ def registered(monkeypatch):
     """By target, what the plugin gives SGLang's registry. Nothing is applied."""
     stand_ins.install()
     registry = pkgutil.resolve_name("sglang.srt.plugins.hook_registry.HookRegistry")
-    monkeypatch.setenv(plugin.SETTING, "1")
+    monkeypatch.setenv("PALLAS_KERNELS_SGLANG", "1")
     yield registry._hooks
     registry.reset()
 
@@ -51,7 +51,7 @@ def call_the_writer(registered):
 
 
 def test_every_family_is_hooked(registered, monkeypatch):
-    monkeypatch.setenv(plugin.SETTING, "1")
+    monkeypatch.setenv("PALLAS_KERNELS_SGLANG", "1")
     assert not plugin.register().left_out
     assert all(dict(x.targets).keys() <= registered.keys() for x in families.make().values())
 
@@ -63,7 +63,7 @@ def test_the_factories_have_sglangs_signatures(registered, name):
 
 
 def test_an_unknown_family_is_named(registered, monkeypatch):
-    monkeypatch.setenv(plugin.SETTING, "kda,sampler")
+    monkeypatch.setenv("PALLAS_KERNELS_SGLANG", "kda,sampler")
     with pytest.raises(ValueError, match="PALLAS_KERNELS_SGLANG must be 0, 1 or some of indexer,"):
         plugin.register()
 
@@ -72,7 +72,7 @@ def test_an_unknown_version_is_hooked_only_if_asked_and_where_signatures_hold(re
     version = importlib.metadata.version
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.1.0" if name == "sglang" else version(name))
     assert plugin.register() is None and not registered and "replaces nothing: it knows SGLang 1.0.1" in caplog.text
-    monkeypatch.setenv(plugin.ANY_VERSION, "1")
+    monkeypatch.setenv("PALLAS_KERNELS_SGLANG_ANY_VERSION", "1")
     monkeypatch.setattr(WRITER, lambda input, more: None)
     assert plugin.register().left_out == {"writer": f"{WRITER} has another signature"}
     assert registered and WRITER not in registered and "has not been tested with SGLang 1.1.0" in caplog.text
@@ -85,7 +85,7 @@ def test_nothing_is_hooked_without_direct_launch(registered, monkeypatch, caplog
 
 @pytest.mark.parametrize(("chip", "asked", "serves"), [(H100, "1", True), (B200, "1", False), (B200, "writer", True)])
 def test_a_chip_that_was_never_timed_is_served_only_by_name(registered, monkeypatch, chip, asked, serves):
-    monkeypatch.setenv(plugin.SETTING, asked)
+    monkeypatch.setenv("PALLAS_KERNELS_SGLANG", asked)
     with dispatch.targeting(chip, interpreted=True):
         hooked = plugin.register()
         call_the_writer(registered)

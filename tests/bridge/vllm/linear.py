@@ -21,10 +21,8 @@ class Linear:
         self.layer.kv_cache = [
             torch.randn(_TRACKED_SLOT + 1, 2, *x, dtype=kind, device=DEVICE)[:, 1] for x, kind in pools
         ]
-        spec, builder = (
-            self.layer.get_kv_cache_spec(worker.vllm_config),
-            self.layer.get_attn_backend().get_builder_cls(),
-        )
+        spec = self.layer.get_kv_cache_spec(worker.vllm_config)
+        builder = self.layer.get_attn_backend().get_builder_cls()
         self.builder = builder(spec, [LAYER], worker.vllm_config, torch.device(DEVICE))
         self.table = (1 + torch.randperm(REQUESTS * self.tokens).view(REQUESTS, -1)).int().to(DEVICE)
 

@@ -28,29 +28,28 @@ from tests.support import DEVICE, ON_GPU, SMALL_SLAB, TINY_GPU, recording_kernel
 LAYER, CONTEXT, REQUESTS, TOKENS = "model.layers.0.attention", 3072, 8, 4096
 
 
-def _allow_this_host():
-    """vLLM's platform for CUDA needs its compiled kernels. Under any other, its layers call their Triton ones."""
-    stand_ins.install(stand_ins.OF_GRAMMARS)
+def _allow_a_cpu():
+    """Under a platform that is not CUDA's, vLLM's layers call their Triton kernels."""
     platforms = vllm("platforms")
 
     class Host(platforms.interface.UnspecifiedPlatform):
         device_type, dispatch_key = DEVICE, DEVICE.upper()
-        get_device_name = staticmethod(torch.cuda.get_device_name)
         current_device, num_compute_units = staticmethod(lambda: DEVICE), staticmethod(lambda *_: 2)
 
     platforms.current_platform, vllm("utils.torch_utils").PIN_MEMORY = Host(), False
-    pkgutil.resolve_name("triton.runtime.autotuner.Autotuner")._bench = lambda *_, **__: [0]  # It takes the first.
-    if not ON_GPU:
-        dispatch.forced_target.set(dispatch.Target(TINY_GPU, interpreted=True))
-        scratch.MOST_ROWS, kernels = SMALL_SLAB, vllm("third_party.flash_linear_attention.ops").__name__
-        interpreted_triton.mend(*(name for name in sys.modules if name.startswith(f"{kernels}.")))
-        interpreted_triton.count_in_tensors(f"{kernels}.chunk_delta_h")
+    dispatch.forced_target.set(dispatch.Target(TINY_GPU, interpreted=True))
+    scratch.MOST_ROWS, kernels = SMALL_SLAB, vllm("third_party.flash_linear_attention.ops").__name__
+    interpreted_triton.mend(*(name for name in sys.modules if name.startswith(f"{kernels}.")))
+    interpreted_triton.count_in_tensors(f"{kernels}.chunk_delta_h")
 
 
 class Worker:
     def __init__(self, model, changes, drafts=0, **settings):
         os.environ["PALLAS_KERNELS_VLLM"] = "1" if ON_GPU else "fp8,kda,gdn"
-        _allow_this_host()
+        stand_ins.install(stand_ins.OF_GRAMMARS)
+        pkgutil.resolve_name("triton.runtime.autotuner.Autotuner")._bench = lambda *_, **__: [0]  # It takes the first.
+        if not ON_GPU:
+            _allow_a_cpu()
         torch.manual_seed(0)
         self._stack = contextlib.ExitStack()
         folder = self._stack.enter_context(tempfile.TemporaryDirectory())
@@ -59,7 +58,8 @@ class Worker:
         registry, (architecture,) = vllm("model_executor.models").ModelRegistry, config["architectures"]
         registry.register_model(architecture, registry.models[architecture].load_model_cls())  # Saves a process.
         settings |= dict(skip_tokenizer_init=True, enforce_eager=True, max_model_len=CONTEXT, max_num_seqs=REQUESTS)
-        settings |= dict(max_num_batched_tokens=TOKENS, additional_config=dict(gdn_prefill_backend="triton"))
+        settings |= dict(max_num_batched_tokens=TOKENS)
+        settings |= {} if ON_GPU else dict(additional_config=dict(gdn_prefill_backend="triton"))
         settings |= dict(speculative_config=dict(method="ngram", num_speculative_tokens=drafts)) if drafts else {}
         self.vllm_config = vllm("engine.arg_utils").EngineArgs(folder, **settings).create_engine_config()
         self._stack.enter_context(vllm("config").set_current_vllm_config(self.vllm_config))
