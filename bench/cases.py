@@ -62,7 +62,7 @@ GROUPS: dict[str, Callable[..., Case]] = {
     "growth": growth.kernels,
     "growth in XLA": growth.dequantize,
 }
-TIMED_IN_JAX = "step", "fp4", "prefill within 256 MiB", "top-k", "top-k, other rows", "sorted top-k", "growth in XLA"
+TIMED_IN_JAX = "step", "fp4", "prefill within 256 MiB", "sorted top-k", "growth in XLA"
 
 type Key = tuple[str, dict[str, Any]]
 """A group, and the arguments of its function."""

@@ -37,8 +37,8 @@ def _for_jax(task: Task, input_sets: list[Any]) -> list[Any]:
 
 
 def _chain_length(group: str, task: Task, name: str, sets: int) -> int:
-    """One call is enough if it takes milliseconds: a prefill, or a step of XLA's sorts, which compile slowly."""
-    if "prefill" in group or (group == "step" and not name.startswith("ours")):
+    """One call is enough if it takes milliseconds, as a prefill does."""
+    if "prefill" in group:
         return 1
     return 2 if task.xla_sorts and name == "xla" else min(sets, 8)
 
@@ -53,7 +53,7 @@ def _check(group: str, params: str) -> None:
     x = make()
     for task_name, task in tasks.items():
         results = {name: call(copy.deepcopy(x) if task.updates else x) for name, call in _present(task.graphed).items()}
-        for name in _present(task.jitted):
+        for name in task.jitted:
             chained = chains[name](_for_jax(task, [x]) * _chain_length(group, task, name, _set_count(tasks)))
             results[name] = jax.tree.map(bridge.to_torch, chained[0])
         for name, result in results.items():
@@ -70,7 +70,7 @@ def _measure(group: str, params: str) -> list[Record]:
     for task_name, task in tasks.items():
         task.before_timing()
         times = timing.time_graphs(_present(task.graphed), input_sets)
-        for name in _present(task.jitted):
+        for name in task.jitted:
             arrays = _for_jax(task, input_sets[: _chain_length(group, task, name, len(input_sets))])
             times[name] = timing.time_jit(chains[name], arrays)
         floor = round(task.floor_us, 2)

@@ -9,13 +9,12 @@ import torch
 
 import pallas_kernels as pk
 from bench import checks, inputs, peers
-from bench.indexer import peers_in_jax
 from bench.inputs import CANDIDATES, K, Layer
 from bench.task import Call, Case, Task
 from pallas_kernels import bridge
 
 
-def run_step(ops: Any, layers: list[Layer], tokens: bool = False, **options: Any) -> list[Any]:
+def run_step(ops: Any, layers: list[Layer], tokens: bool = False) -> list[Any]:
     """The slots of all eight layers, by `ops`: the JAX functions or the bridge's."""
     selections: list[Any] = []
     candidates = None
@@ -24,11 +23,11 @@ def run_step(ops: Any, layers: list[Layer], tokens: bool = False, **options: Any
         if ops is pk and selections:  # In a model each layer waits for the one before.
             arguments, selections[-1] = jax.lax.optimization_barrier((arguments, selections[-1]))
         if i < 3:
-            selection = ops.select_dense(*arguments, **options)
+            selection = ops.select_dense(*arguments)
         elif i == 3:
-            selection, candidates = ops.select_and_publish(*arguments, **options)
+            selection, candidates = ops.select_and_publish(*arguments)
         else:
-            selection = ops.select_from_candidates(*arguments, candidates, is_sorted=True, **options)
+            selection = ops.select_from_candidates(*arguments, candidates, is_sorted=True)
         selections.append(selection.slots)
     return selections
 
@@ -51,8 +50,6 @@ def step(requests: int, context: int, capacity: int) -> Case:
     if capacity == inputs.CAPACITY:
         graphed["sglang, deep_select"] = lambda x: peers.step(x, peers.dense_layer_deep_select)
         graphed["sglang, top-k v2"] = lambda x: peers.step(x, peers.dense_layer_v2)
-        jitted["xla"] = lambda x: run_step(pk, x, implementation="xla")
-        jitted["sglang, jax-triton"] = peers_in_jax.step
     keys = 3 * (context // 2) + context + 4 * min(context, 8 * CANDIDATES)
     task = Task(requests * (68 * keys + 8 * (32 * 258 + 4 * K)), graphed, check, jitted)
     return functools.partial(inputs.step, requests, context, capacity), {"step": task}
@@ -112,7 +109,6 @@ def fp4(heads: int, rows: int, requests: int, context: int, capacity: int = inpu
     jitted: dict[str, Call] = {}
     if (heads, rows_each, context) == (32, 1, 131072):
         jitted["ours, jax.jit"] = lambda x: pk.fp4_scores(*x.arguments(), fill=False)
-        jitted["sglang, jax-triton"] = peers_in_jax.scores
 
     queries, picks = rows * heads * 258, rows * K * 4
     all_keys = requests * context * 68 + queries

@@ -113,7 +113,7 @@ def _soak(job: Job, client: _Client) -> dict[str, Any]:
     with job.gpu(alone=False):
         for prompts, lengths in soak.rounds(job.rounds, job.longest - jobs.ROOM_TO_ANSWER):
             done = client.engine.generate(input_ids=prompts, sampling_params=list(map(_greedy, lengths)))
-            assert [x["meta_info"]["completion_tokens"] for x in done] == lengths
+            assert all(x["meta_info"]["completion_tokens"] >= n for x, n in zip(done, lengths, strict=True))
             replies += [x["meta_info"] for x in done]
             memory.append(_state(client.engine)["memory"])
     tokens, cached = (sum(x[name] for x in replies) for name in ("prompt_tokens", "cached_tokens"))

@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 from typing import Any
 
-import jax
 import torch
 
 from bench import checks, inputs, peers
@@ -23,7 +22,6 @@ def top_k(k: int, rows: int, length: int, scores: str) -> Case:
         )
 
     graphed: dict[str, Call] = {"ours": lambda x: bridge.top_k(x.scores, k, x.lengths)}
-    jitted: dict[str, Call] = {}
     if scores in ("normal", "low"):
         graphed |= {
             "sglang, top-k v2": lambda x: peers.top_k_v2(x.scores, x.lengths, k, x.plan),
@@ -31,5 +29,4 @@ def top_k(k: int, rows: int, length: int, scores: str) -> Case:
             "sglang, deep_select": lambda x: peers.deep_select(x.scores, x.lengths, k),
             "torch": lambda x: torch.topk(x.scores, k, sorted=False).indices,
         }
-        jitted["xla"] = lambda x: jax.lax.top_k(x, k)[1]
-    return make, {"top-k": Task(rows * (length + k) * 4, graphed, check, jitted, lambda x: x.scores)}
+    return make, {"top-k": Task(rows * (length + k) * 4, graphed, check)}
