@@ -15,6 +15,8 @@ COMPARED_TOKENS, ALTERNATIVES = 24, 8
 ROOM_TO_ANSWER = 512
 FIRST_WORD = 4
 """The tokens below are special."""
+_LONG_PROMPT = 20_000
+"""More than one batch of a prefill holds."""
 _VARIABLE = "PALLAS_KERNELS_BENCH_JOB"
 
 
@@ -47,7 +49,7 @@ class Job:
 
     @property
     def longest(self) -> int:
-        return max(self.variant.context, *self.model.prompts) + ROOM_TO_ANSWER
+        return max(self.variant.context, *self.model.prompts, _LONG_PROMPT if self.mode == "soak" else 0) + ROOM_TO_ANSWER
 
     @property
     def path(self) -> pathlib.Path:
