@@ -49,7 +49,9 @@ class Job:
 
     @property
     def longest(self) -> int:
-        return max(self.variant.context, *self.model.prompts, _LONG_PROMPT if self.mode == "soak" else 0) + ROOM_TO_ANSWER
+        return (
+            max(self.variant.context, *self.model.prompts, _LONG_PROMPT if self.mode == "soak" else 0) + ROOM_TO_ANSWER
+        )
 
     @property
     def path(self) -> pathlib.Path:

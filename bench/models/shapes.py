@@ -223,6 +223,14 @@ _GLM = _sparse_latent_model(
 )
 
 
+_WHOLE_KIMI = dataclasses.replace(
+    _KIMI,
+    shape=_KIMI.shape.replace("12 heads", "32 heads"),
+    config=_KIMI.config | dict(linear_attn_config=_KIMI.config["linear_attn_config"] | dict(num_heads=32)),
+)
+"""With 12 heads vLLM's own kernels fault on a misaligned address."""
+
+
 def _in_vllm(model: Model, hook: str, context: int, *, speculates: bool) -> Model:
     """Its prefix cache has blocks of up to a few thousand tokens."""
     variants = {"decode": Variant(context, (hook,))}
@@ -242,7 +250,7 @@ MODELS = {
     "deepseek-v3.2": _V32,
     "deepseek-v3.2-tp8": _V32_RANK,
     "glm-5": _GLM,
-    "vllm-kimi-linear": _in_vllm(_KIMI, "kda.layer", 8192, speculates=True),
+    "vllm-kimi-linear": _in_vllm(_WHOLE_KIMI, "kda.layer", 8192, speculates=True),
     "vllm-qwen3.5": _in_vllm(_QWEN, "gdn.layer_with_norm", 8192, speculates=True),
     "vllm-deepseek-v3.2": _in_vllm(_V32, "fp8.indexer", 16384, speculates=False),
     "vllm-glm-5": _in_vllm(_GLM, "fp8.indexer", 16384, speculates=False),

@@ -22,6 +22,10 @@ from pallas_kernels.delta.windows import TAPS, has_channels_first
 from pallas_kernels.records import KdaState, KdaWeights
 
 _PADDING_SLOT = 0
+MOST_GDN_HEADS = dict(prefill=64, verify=256, decode=4096)
+"""Over a batch's requests. With more, FlashInfer's prefill and vLLM's own steps were measured to be the faster."""
+_SPLIT_PREFILL, _SPLIT_PER_HEAD = 8192, 256
+"""From so many tokens on FlashInfer splits a long request, which beats us above so many for each head."""
 
 type Gate = Literal["kda", "gdn"]
 
@@ -143,8 +147,21 @@ def _run(module: Any, gate: Gate, x: _Tokens, norm: _Norm | None) -> bool:
     return norm is not None and not batch.num_prefills
 
 
+def gdn_wins(self: Any, batch: Any) -> bool:
+    """The host does not know the longest prefill, so this assumes that one has all the tokens."""
+    heads = self.num_v_heads // self.tp_size
+    if batch.num_prefills:
+        is_split = batch.num_prefill_tokens >= max(_SPLIT_PREFILL, _SPLIT_PER_HEAD * heads + 1)
+        is_wide = batch.num_prefills * heads > MOST_GDN_HEADS["prefill"]
+        return bool(self.gdn_prefill_backend != "flashinfer" or not (is_split or is_wide))
+    if batch.num_spec_decodes * heads > MOST_GDN_HEADS["verify"]:
+        return not (self.enable_fused_gdn_spec_decode and self._can_use_fused_gdn_mtp_decode(batch))
+    return bool(batch.num_decodes * heads <= MOST_GDN_HEADS["decode"])
+
+
 def _gdn(self: Any, x: _Tokens, norm: _Norm | None) -> bool:
     require(self.beta_scale == 1 and self.activation in ("silu", "swish"), "a beta below 1, and SiLU")
+    require(gdn_wins(self, batch_of(self.prefix)), "a smaller batch, to be the faster")
     return _run(self, "gdn", x, norm)
 
 
@@ -172,6 +189,10 @@ def has_batch(self: Any, *_: Any, **__: Any) -> bool:
 def kind(self: Any, *_: Any, **__: Any) -> Hashable:
     batch = batch_of(self.prefix)
     return id(self), batch.num_prefills > 0, batch.num_spec_decodes > 0, _tracks_chunks(batch)
+
+
+def gdn_kind(self: Any, *_: Any, **__: Any) -> Hashable:
+    return kind(self), gdn_wins(self, batch_of(self.prefix))
 
 
 def _warm_up_layer(layer: _Layer, kind: _Kind, most_requests: int) -> None:

@@ -18,17 +18,14 @@ _KIMI_LINEAR = f"{_LAYERS}.mamba.gdn.kimi_gdn_linear_attn.KimiGatedDeltaNetAtten
 _KIMI_K3 = "vllm.models.kimi_k3.nvidia.kda.KimiK3DeltaAttention"
 
 
-def _layer_hook(name: str, adapter: Callable[..., Any]) -> Hook:
-    return Hook(name, adapter, delta.kind, covers=delta.has_batch)
-
-
 def families() -> dict[str, Family]:
     indexer = Hook("fp8.indexer", fp8.sparse_attn_indexer, fp8.kind, covers=fp8.has_batch)
+    layer_hook = functools.partial(Hook, covers=delta.has_batch)
     of_gdn = {
-        _layer_hook("gdn.layer", delta.gdn): [f"{_GDN}._forward_core"],
-        _layer_hook("gdn.layer_with_norm", delta.gdn_with_norm): [f"{_GDN}._forward_core_fused_norm"],
+        layer_hook("gdn.layer", delta.gdn, delta.gdn_kind): [f"{_GDN}._forward_core"],
+        layer_hook("gdn.layer_with_norm", delta.gdn_with_norm, delta.gdn_kind): [f"{_GDN}._forward_core_fused_norm"],
     }
-    of_kda = {_layer_hook("kda.layer", delta.kda): [f"{x}._forward" for x in (_KIMI_LINEAR, _KIMI_K3)]}
+    of_kda = {layer_hook("kda.layer", delta.kda, delta.kind): [f"{x}._forward" for x in (_KIMI_LINEAR, _KIMI_K3)]}
     return dict(
         fp8=Family({indexer: [f"{_LAYERS}.sparse_attn_indexer.sparse_attn_indexer"]}, fp8.warm_up),
         kda=Family(of_kda, functools.partial(delta.warm_up, "kda")),
