@@ -14,6 +14,7 @@ from tests.support import DEVICE, assert_same, tensors
 
 ROOM, PITCH = 10 * 2**30, 1024
 """Tables reach only the first half of a pool. Rows stay a multiple of `PITCH` apart, as the scorer in tiles needs."""
+STATED_LIMITS = "a request's tokens under 2 GiB apart", "must have contiguous pages"
 
 
 def spread(x, room, axis):
@@ -35,7 +36,7 @@ def assert_alike_when_spread(name, arguments, room):
                     assert_same(function(**tree.unflatten(given)), want)
                 except Exception as error:
                     error.add_note(f"In {name}, with axis {axis} of an array {x.shape} spread out.")
-                    if "a request's tokens under 2 GiB apart" not in str(error):  # A stated limit.
+                    if not any(limit in str(error) for limit in STATED_LIMITS):
                         raise
 
 

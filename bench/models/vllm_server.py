@@ -13,7 +13,7 @@ from bench.models import audit, faults, jobs, meter, stand_ins, weights
 from bench.models.jobs import ALTERNATIVES, COMPARED_TOKENS, FIRST_WORD, Job
 from bench.models.shapes import BATCHES
 
-_CACHE_BYTES = 6 * 2**30
+_CACHE_BYTES = 4 * 2**30
 _FEW_WORDS = list(range(FIRST_WORD, FIRST_WORD + 3))
 """With speculation, prompts start with these and answers keep to them. So n-grams always have a draft, often right."""
 
