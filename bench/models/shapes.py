@@ -231,12 +231,12 @@ _WHOLE_KIMI = dataclasses.replace(
 """With 12 heads vLLM's own kernels fault on a misaligned address."""
 
 
-def _in_vllm(model: Model, hook: str, context: int, *, speculates: bool) -> Model:
+def _in_vllm(model: Model, context: int, hook: str, hook_with_drafts: str | None = None) -> Model:
     """Its prefix cache has blocks of up to a few thousand tokens."""
     variants = {"decode": Variant(context, (hook,))}
-    if speculates:
+    if hook_with_drafts:
         drafts = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=1)
-        variants["chains"] = Variant(context, (hook,), dict(speculative_config=drafts))
+        variants["chains"] = Variant(context, (hook_with_drafts,), dict(speculative_config=drafts))
     return Model(model.shape, model.config, variants, (9, 700, 3001, 7000), model.checks, engine="vllm")
 
 
@@ -250,8 +250,8 @@ MODELS = {
     "deepseek-v3.2": _V32,
     "deepseek-v3.2-tp8": _V32_RANK,
     "glm-5": _GLM,
-    "vllm-kimi-linear": _in_vllm(_WHOLE_KIMI, "kda.layer", 8192, speculates=True),
-    "vllm-qwen3.5": _in_vllm(_QWEN, "gdn.layer_with_norm", 8192, speculates=True),
-    "vllm-deepseek-v3.2": _in_vllm(_V32, "fp8.indexer", 16384, speculates=False),
-    "vllm-glm-5": _in_vllm(_GLM, "fp8.indexer", 16384, speculates=False),
+    "vllm-kimi-linear": _in_vllm(_WHOLE_KIMI, 8192, "kda.layer", "kda.layer"),
+    "vllm-qwen3.5": _in_vllm(_QWEN, 8192, "gdn.layer", "gdn.layer_with_norm"),
+    "vllm-deepseek-v3.2": _in_vllm(_V32, 16384, "fp8.indexer"),
+    "vllm-glm-5": _in_vllm(_GLM, 16384, "fp8.indexer"),
 }

@@ -22,8 +22,8 @@ from pallas_kernels.delta.windows import TAPS, has_channels_first
 from pallas_kernels.records import KdaState, KdaWeights
 
 _PADDING_SLOT = 0
-MOST_GDN_HEADS = dict(prefill=64, verify=256, decode=4096)
-"""Over a batch's requests. With more, FlashInfer's prefill and vLLM's own steps were measured to be the faster."""
+MOST_GDN_HEADS = dict(prefill=64, verify=128, decode=1024)
+"""Over a batch's requests. With more, FlashInfer's prefill and vLLM's own steps were measured level or faster."""
 _SPLIT_PREFILL, _SPLIT_PER_HEAD = 8192, 256
 """From so many tokens on FlashInfer splits a long request, which beats us above so many for each head."""
 

@@ -1,4 +1,4 @@
-"""The indexer, through vLLM's layer and its torch op. vLLM's own needs compiled kernels, so torch is the judge."""
+"""The indexer, through vLLM's layer and its torch op. vLLM's own needs a GPU, so torch is the judge."""
 
 import dataclasses
 from unittest import mock

@@ -1,7 +1,11 @@
 """Linear attention: each kind of batch through a whole layer, with the plugin and without, from the same pools."""
 
+import contextlib
+from unittest import mock
+
 import torch
 
+from pallas_kernels.bridge.vllm import delta
 from pallas_kernels.bridge.vllm.common import vllm
 from tests.bridge.vllm.worker import CONTEXT, LAYER, REQUESTS, Worker
 from tests.support import DEVICE, ON_GPU
@@ -119,6 +123,30 @@ def qwen_with_drafts():
     linear.layer.enable_fused_gdn_spec_decode = True
     _with_drafts(linear)
     assert _served(linear.worker) == {"gdn.layer_with_norm"}
+    _assert_large_batches_are_handed_back(linear)
+
+
+def _assert_large_batches_are_handed_back(linear):
+    """The layer has two heads."""
+
+    def wins(*batch, **options):
+        return delta.gdn_wins(linear.layer, linear.batch(*batch, **options)[LAYER])
+
+    with mock.patch.dict(delta.MOST_GDN_HEADS, prefill=2, verify=2, decode=2):
+        with mock.patch.object(linear.layer, "gdn_prefill_backend", "flashinfer"):
+            assert wins([9], [9]) and not wins([9, 9], [9, 9])
+            with mock.patch.object(delta, "_SPLIT_PREFILL", 100):
+                assert wins([512], [512]) and not wins([513], [513])
+        with mock.patch.object(linear.layer, "gdn_prefill_backend", "triton"):
+            assert wins([9, 9], [9, 9])
+        for is_fused in False, True:
+            with mock.patch.object(linear.layer, "_can_use_fused_gdn_mtp_decode", return_value=is_fused):
+                assert wins([9], [3], accepted=[1]) and wins([9, 9], [3, 3], accepted=[1, 1]) != is_fused
+        for requests, is_served in (2, False), (1, True):  # A refusal must not stick to the smaller batch.
+            before = linear.worker.calls()["gdn.layer_with_norm"]["served"]
+            with linear.worker.pretending_cuda() if not is_served else contextlib.nullcontext():
+                linear.run(linear.batch([9] * requests, [1] * requests), linear.blank(requests))
+            assert linear.worker.calls()["gdn.layer_with_norm"]["served"] == before + is_served
 
 
 def _kimi(module, name, gate, **settings):
