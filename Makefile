@@ -48,7 +48,7 @@ lint: uv
 bench: uv
 	$(DEVELOP) python -m bench $(ARGS)
 
-# In the environment that SGLang is installed in.
+# In the environment that SGLang or vLLM is installed in.
 bench-models:
 	python -m bench.models $(ARGS)
 

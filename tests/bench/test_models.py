@@ -1,5 +1,8 @@
 """The model benchmark's checks can fail."""
 
+import contextlib
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -68,6 +71,22 @@ def test_a_soak_mixes_lengths_and_shares_prefixes():
 def test_picks_are_compared_as_sets_and_padding_is_none():
     ours, theirs = torch.tensor([[[4, 2, -1], [7, -1, -1]], [[2, 4, -1], [8, 7, 9]]])
     assert [int(x) for x in audit.shared_picks(ours, theirs)] == [3, 5]
+
+
+def test_the_meter_profiles_only_the_settled_steps_of_marked_requests(monkeypatch):
+    @contextlib.contextmanager
+    def profiling(steps):
+        before, times = len(ran), {}
+        yield times
+        times["kernel"] = (len(ran) - before) / steps
+
+    monkeypatch.setattr(meter, "profiling", profiling)
+    ran, written = [], {}
+    hook = meter.Meter(lambda name, times: written.update({name: dict(times)})).around_batch
+    for rid in ["other", f"{meter.MARK}/step/1/0"] * (meter.SETTLING_STEPS + meter.TIMED_STEPS + 2):
+        batch = SimpleNamespace(reqs=[SimpleNamespace(rid=rid)], forward_mode=SimpleNamespace(is_decode=lambda: True))
+        hook(lambda _, batch: batch.reqs[0].rid != "other" and ran.append(1), None, batch)
+    assert written == {"step-1": {"kernel": 1}}
 
 
 def test_a_kernel_is_not_charged_for_waiting_on_its_predecessor():
