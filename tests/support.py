@@ -16,6 +16,7 @@ import torch
 import pallas_kernels as pk
 from pallas_kernels import bridge
 from pallas_kernels.gpu.devices import Device
+from pallas_kernels.op import OPS
 
 ROOT = pathlib.Path(__file__).parent.parent
 CHILD_PATH = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
@@ -29,6 +30,11 @@ SMALL_SLAB = 64
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 _AS_BITS = {torch.bfloat16: BF16, torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2}
 INT_MAX = 2**31 - 1
+
+
+def has_kernels(name, architecture):
+    """`architecture` is that of `--arch`, or None for the host's own."""
+    return not OPS[name].architectures or architecture in (None, *OPS[name].architectures)
 
 
 def map_arrays(function, tree, kind=np.ndarray):

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from pallas_kernels import bridge
-from pallas_kernels.op import OPS
 from tests.random_calls import NAMES, random_call
-from tests.support import DEVICE, assert_same, tensors
+from tests.support import DEVICE, assert_same, has_kernels, tensors
 
 ROOM, PITCH = 10 * 2**30, 1024
 """Tables reach only the first half of a pool. Rows stay a multiple of `PITCH` apart, as the scorer in tiles needs."""
@@ -47,5 +46,5 @@ def test_every_op_gives_the_same_bits_from_arrays_past_four_gibibytes(shape, pyt
     """One test for all ops, so that few workers hold a room at once."""
     room = torch.empty(ROOM, dtype=torch.uint8, device=DEVICE)
     for name in NAMES:
-        if not OPS[name].architectures or pytestconfig.getoption("--arch") in (None, *OPS[name].architectures):
+        if has_kernels(name, pytestconfig.getoption("--arch")):
             assert_alike_when_spread(name, random_call(name, shape, 0), room)

@@ -12,7 +12,7 @@ from tests.delta.support import assert_as_chunks_allow
 from tests.guarded import Guards
 from tests.kda.support import assert_close
 from tests.random_calls import NAMES, random_call
-from tests.support import ON_GPU, REFERENCE, Ops, arrays, assert_same, map_arrays, tensors
+from tests.support import ON_GPU, REFERENCE, Ops, arrays, assert_same, has_kernels, map_arrays, tensors
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SHAPES, DRAWS, SCALE = (10, 13, 1) if ON_GPU else (1, 2, 1 / 64)
@@ -49,7 +49,7 @@ def with_surplus(x):
 @pytest.mark.parametrize("shape", range(SHAPES))
 @pytest.mark.parametrize("name", NAMES)
 def test_an_op_equals_its_reference_and_writes_nothing_else(name, shape, pytestconfig):
-    if OPS[name].architectures and pytestconfig.getoption("--arch") not in (None, *OPS[name].architectures):
+    if not has_kernels(name, pytestconfig.getoption("--arch")):
         pytest.skip("it has no kernels there")
     for seed in range(DRAWS):
         arguments, guards = random_call(name, shape, seed, SCALE), Guards()

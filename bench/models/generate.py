@@ -15,6 +15,7 @@ import transformers
 
 from bench import command
 from bench.models import compare, report, weights
+from bench.models.jobs import FIRST_WORD
 from bench.models.shapes import VOCABULARY, Settings
 from pallas_kernels.bridge.transformers import patch
 
@@ -88,7 +89,7 @@ def _row(name: str) -> list[str]:
     gc.collect()  # A patched model refers to itself, and would count towards the next one's peak.
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model, (prompt, other) = _model(name), torch.randint(4, VOCABULARY, (2, 1, _PROMPT))
+        model, (prompt, other) = _model(name), torch.randint(FIRST_WORD, VOCABULARY, (2, 1, _PROMPT))
     other[:, -1] = prompt[:, -1]
     own, picks = _best(model, prompt), collections.deque[torch.Tensor]()
     leader = _with_picks(model, prompt, lambda x: picks.append(x.cpu()))

@@ -11,6 +11,7 @@ import transformers
 
 from bench import command
 from bench.models import meter, report, weights
+from bench.models.jobs import FIRST_WORD
 from bench.models.shapes import VOCABULARY, Settings
 from pallas_kernels.bridge.transformers import patch
 
@@ -83,7 +84,7 @@ def _rows(names: list[str]) -> Iterator[list[str]]:
             config = transformers.AutoConfig.for_model(name, **_COMMON | settings)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
             weights.make_lifelike(model)
-            cases += [(name, model, torch.randint(4, VOCABULARY, size)) for size in sizes]
+            cases += [(name, model, torch.randint(FIRST_WORD, VOCABULARY, size)) for size in sizes]
     rounds = [[_both(model, prompts, _wall_time) for _ in range(1 + _ROUNDS)][1:] for _, model, prompts in cases]
     for (name, model, prompts), walls in zip(cases, rounds, strict=True):
         for phase, *pairs in zip(_PHASES, np.median(walls, 0), _both(model, prompts, _gpu_time), strict=True):
