@@ -42,10 +42,12 @@ class Listing:
     def maxima(self, best: Global, load: Loader) -> Loader:
         """`load` is for a list that skips nothing."""
 
+        size = best.dtype.itemsize
+        shift = 32 - 8 * size  # A 16-bit maximum is the high half of its ordinal.
+
         def gather(octet: Value, wanted: Value) -> Octet:
-            blocks = [self.block(8 * octet + i, wanted) for i in range(8)]
-            absent = ABSENT >> 16
-            return [best.at(x).load(2, where=lanes.below(x, self.blocks), other=absent)[0] << 16 for x in blocks]
+            blocks, absent = [self.block(8 * octet + i, wanted) for i in range(8)], ABSENT >> shift
+            return [best.at(x).load(size, where=lanes.below(x, self.blocks), other=absent)[0] << shift for x in blocks]
 
         return lambda octets, wanted: lax.cond(
             self.skips, lambda: list(map(gather, octets, wanted)), lambda: load(octets, wanted)

@@ -8,7 +8,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pallas_kernels as pk
+from pallas_kernels import bridge
 from tests.fp8.support import CACHES, as_pages, problem
+from tests.indexer.support import layers
 from tests.support import BF16, E4M3, ON_GPU, REFERENCE, Ops, assert_same, ints, recording_kernels, stable_top_k
 
 OPS = Ops("torch")
@@ -68,6 +70,25 @@ def test_a_prefill_in_tiles_publishes_and_selects_within_a_budget():
         got = OPS.select_and_publish(*x, row_starts=ints(0, 9, 14), memory_budget=budget, **options)
     assert_same(got, REFERENCE.select_and_publish(*x, **options))
     assert scorers(kernels) == {"score_tiles"}
+
+
+@pytest.mark.usefixtures("kernels")
+def test_long_rows_of_a_prefill_go_by_their_maxima_in_every_layer():
+    x = problem(range(9000, 9003), 9088, kind="bf16", table_page=16, each=3, heads=8, pages=150)
+    with bridge.dispatch.coarsely():
+        got = layers(OPS, x, k=512, num_candidates=700, row_starts=ints(0, 3))
+    assert_same(got, layers(REFERENCE, x, k=512, num_candidates=700))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("kind", CACHES)
+@pytest.mark.parametrize(("each", "k"), [(1, 512), (8, 2048), (104, 512)], ids=["decode", "verify", "prefill"])
+def test_the_layers_at_real_sizes(kind, each, k):
+    """A consumer's list has all of the shortest rows. It scores the next few whole, and the longest by their lists."""
+    lengths = (ints([9000], [17000], [30000], [45000], [70000]) - np.arange(each)).ravel()
+    x, options = problem(lengths, 70016, kind=kind, each=each, pages=1200, damage=0.01), dict(k=k, num_candidates=2048)
+    assert_same(layers(OPS, x, rows_per_request=each, **options), layers(REFERENCE, x, **options))
 
 
 @pytest.mark.gpu

@@ -324,12 +324,12 @@ def test_consumers_mix_rows_that_are_scored_whole_with_others(torch_ops, is_pref
 
 @pytest.mark.parametrize("memory_budget", [None, 100000])
 def test_consumers_that_are_scored_whole_go_by_the_maxima_of_their_blocks(torch_ops, memory_budget):
-    """The budget leaves no room for scores beyond the lists'."""
+    """Only the usual `k` leaves lists this short to their maxima. The budget has no room for scores beyond them."""
     x, row_starts = ragged([3, 3, 3], [4000, 9000, 16000], 16384, heads=8, damage=0.05)
     blocks = np.stack([np.random.default_rng(row).permutation(n // 8 + 200)[:600] for row, n in enumerate(x.lengths)])
     with bridge.dispatch.coarsely():
-        got = torch_ops.select_from_candidates(*x, blocks, k=32, row_starts=row_starts, memory_budget=memory_budget)
-    assert_same(got, REFERENCE.select_from_candidates(*x, blocks, k=32))
+        got = torch_ops.select_from_candidates(*x, blocks, row_starts=row_starts, memory_budget=memory_budget)
+    assert_same(got, REFERENCE.select_from_candidates(*x, blocks))
 
 
 def test_more_groups_than_a_ctas_lanes_are_shared_out(torch_ops):
