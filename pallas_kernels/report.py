@@ -2,13 +2,14 @@
 
 import importlib.metadata
 import platform
+from typing import Any
 
 import jax
 
 from pallas_kernels import dispatch, source
 from pallas_kernels.gpu import cache, plugin
 from pallas_kernels.gpu.devices import cuda_release
-from pallas_kernels.op import OPS, choose
+from pallas_kernels.op import OPS, Op, choose
 
 
 def _version(package: str) -> str:
@@ -38,17 +39,15 @@ def machine() -> list[str]:
     ]
 
 
-def lines() -> list[str]:
+def _choice(op: Op[Any]) -> str:
+    """What runs, and why."""
     target, obstacle = dispatch.find_target()
-    reason = obstacle
+    reason = obstacle = op.obstacle_on(target.device) if target else obstacle
     if target and not obstacle:
         reason = f"{target.device.architecture} is {'measured' if target.device.is_measured else 'only compiled'}"
-    return [
-        *machine(),
-        f"Cache:    {cache.folder() or 'off'}",
-        "",
-        *(
-            f"{name:24}{choose(op, None, obstacle):8}{reason if op.launch else 'it has no kernel'}"
-            for name, op in sorted(OPS.items())
-        ),
-    ]
+    return f"{choose(op, None, obstacle):8}{reason if op.launch else 'it has no kernel'}"
+
+
+def lines() -> list[str]:
+    choices = (f"{name:24}{_choice(op)}" for name, op in sorted(OPS.items()))
+    return [*machine(), f"Cache:    {cache.folder() or 'off'}", "", *choices]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import reference
+from pallas_kernels import reference, report
 from pallas_kernels.op import OPS
 from tests.attention.support import assert_attends_alike
 from tests.calls import CALLS
@@ -36,6 +36,8 @@ def test_prefill_is_left_to_xla(kernels):
     assert_same(Ops("torch", None).gdn_prefill(**CALLS["gdn_prefill"]), REFERENCE.gdn_prefill(**CALLS["gdn_prefill"]))
     with pytest.raises(ValueError, match="gdn_prefill needs sm90"):
         Ops("torch").gdn_prefill(**CALLS["gdn_prefill"])
+    chosen = dict(line.split()[:2] for line in report.lines() if line)
+    assert (chosen["gdn_prefill"], chosen["gdn_decode"]) == ("xla", "pallas")
 
 
 @OTHERS
