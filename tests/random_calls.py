@@ -39,6 +39,10 @@ class Draw:
     def size(self, low, high):
         return round(math.exp(self.shapes.uniform(math.log(low), math.log(max(high, low)))))
 
+    def k(self):
+        """The models' own have kernels of their own."""
+        return self.one(512, 2048, *(self.size(1, 4096) for _ in range(2)))
+
     def grid(self, work, most_rows, widest):
         """Rows and a width that share the work."""
         work = max(work * self.scale, 1)
@@ -247,7 +251,7 @@ def _budget(d, rows, capacity, listed=None):
 
 def _dense_layer(d):
     arguments, capacity = _scoring_inputs(d, LAYER_CACHES)
-    return arguments | dict(k=d.size(1, 4096), memory_budget=_budget(d, len(arguments["q"]), capacity))
+    return arguments | dict(k=d.k(), memory_budget=_budget(d, len(arguments["q"]), capacity))
 
 
 def select_dense(d):
@@ -266,7 +270,7 @@ def select_from_candidates(d):
     if is_sorted:
         lists = np.sort(lists.view(np.uint32)).view(np.int32)
     budget = _budget(d, len(lists), capacity, lists.shape[1])
-    return arguments | dict(candidates=lists, is_sorted=is_sorted, k=d.size(1, 4096), memory_budget=budget)
+    return arguments | dict(candidates=lists, is_sorted=is_sorted, k=d.k(), memory_budget=budget)
 
 
 def expand_pooled(d):
