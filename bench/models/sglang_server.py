@@ -13,8 +13,10 @@ from bench.models import audit, faults, jobs, meter, soak, stand_ins, substitute
 from bench.models.jobs import ALTERNATIVES, COMPARED_TOKENS, Job
 from bench.models.shapes import BATCHES, Settings
 
-_SOAKED_CONTEXTS, _SOAKED_NGRAMS = 16, 100_000
-"""In a soak the pool holds only so many of the longest requests, and the drafts' trie so many nodes. Both soon fill."""
+_SOAKED_CONTEXTS = 16
+"""In a soak the pool holds only so many of the longest requests, and so soon fills."""
+_NGRAMS = 100_000
+"""Nodes of the drafts' trie, whose host memory grows until it has them all."""
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _WITHOUT: dict[str, Settings] = dict(
     flashinfer=dict(sampling_backend="pytorch", disable_flashinfer_autotune=True, linear_attn_prefill_backend="triton"),
@@ -48,7 +50,7 @@ def _settings(job: Job) -> dict[str, Any]:
     settings = dict(model_path=str(job.path), load_format="dummy", skip_tokenizer_init=True, random_seed=0)
     settings |= dict(context_length=job.longest, max_running_requests=requests, max_total_tokens=tokens)
     settings |= dict(mem_fraction_static=0.9, log_level="info", watchdog_timeout=1800, sleep_on_idle=True)
-    settings |= dict(speculative_ngram_capacity=_SOAKED_NGRAMS) if job.mode == "soak" else {}
+    settings |= dict(speculative_ngram_capacity=_NGRAMS)
     for package in stand_ins.install():
         settings |= (_WITHOUT | dict(sgl_fa3=job.model.without_fa3)).get(package, {})
     return settings | job.model.settings | job.variant.settings | job.overrides
