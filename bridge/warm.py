@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
+
+from tqdm import tqdm
 
 from pallas_kernels.bridge import dispatch, loading
-from pallas_kernels.progress import draw
 
 
 def warm_up[T](step: Callable[[T], object], shapes: Iterable[T], *, progress: bool = True) -> int:
@@ -20,6 +22,6 @@ def warm_up[T](step: Callable[[T], object], shapes: Iterable[T], *, progress: bo
     with dispatch.planning() as plans:
         for shape in shapes:
             step(shape)
-    report = functools.partial(draw, "Compiling kernels") if progress else lambda done, total: None
-    loading.load([key for plan in dict.fromkeys(plans) for key in plan.kernels], report)
+    track: Callable[..., Any] = functools.partial(tqdm, desc="Compiling kernels") if progress else iter
+    loading.load([key for plan in dict.fromkeys(plans) for key in plan.kernels], track)
     return len(loading.entries) - known

@@ -14,7 +14,7 @@ from tests.support import ROOT
 LEVELS = [
     "source",
     "gpu",
-    "axes batching checks dispatch flat_call groups indices op partitioning primitive progress ranks records "
+    "axes batching checks dispatch flat_call groups indices op partitioning primitive ranks records "
     "reference scalars schedule tables targets",
     "topk",
     "scoring delta drop_in",

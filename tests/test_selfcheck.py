@@ -18,7 +18,7 @@ def test_every_op_with_a_kernel_passes(kernels, capsys):
     assert run.run(frameworks.with_torch(DEVICE), SMALL, repeats=1)
     printed = capsys.readouterr()
     assert sorted(re.findall(r"^(\w+) +pass +[\d,]+ us$", printed.out, re.MULTILINE)) == sorted(NAMES)
-    assert printed.err.endswith(f"#] {len(NAMES)}/{len(NAMES)}\n")
+    assert f"{len(NAMES)}/{len(NAMES)}" in printed.err
 
 
 @pytest.mark.parametrize("kernels", ["sm80"], indirect=True)

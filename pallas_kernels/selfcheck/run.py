@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 import pallas_kernels as pk
-from pallas_kernels import progress
 from pallas_kernels.op import OPS
 from pallas_kernels.selfcheck.cases import Cases
 from pallas_kernels.selfcheck.frameworks import Framework
@@ -59,13 +59,12 @@ def run(framework: Framework, cases: Cases, repeats: int = REPEATS) -> bool:
     verdicts: dict[str, str] = {}
     with ThreadPoolExecutor(2) as threads:
         answers = {name: threads.submit(_reference, name, arguments) for name, arguments in cases.items()}
-        for name, arguments in cases.items():
-            progress.draw(f"Checking {name:24}", len(verdicts), len(cases))
+        for name, arguments in (bar := tqdm(cases.items())):
+            bar.set_description(f"Checking {name:24}")
             try:
                 verdicts[name] = _verdict(framework, name, arguments, answers[name], repeats)
             except Exception as error:  # The report is for a machine on which anything may go wrong.
                 verdicts[name] = f"FAIL  {type(error).__name__}: {str(error).partition('\n')[0]}"
-    progress.draw(f"{'Checked':33}", len(cases), len(cases))
     print(f"From {framework.name}; a time is that of a whole call, by the host's clock.")
     print(*(f"{name:24}{verdict}" for name, verdict in verdicts.items()), sep="\n")
     passed = sum(verdict.startswith("pass") for verdict in verdicts.values())
