@@ -8,9 +8,10 @@ from torch import Tensor
 
 from pallas_kernels.attention.latent import LATENT, SCALED_BYTES
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import KERNELS, doublings, require
+from pallas_kernels.bridge.hooks import KERNELS, require
 from pallas_kernels.bridge.sglang import minimax
 from pallas_kernels.bridge.sglang.common import Server
+from pallas_kernels.bridge.sizes import doublings
 from pallas_kernels.records import TokenTable
 
 MOST_HEADS = 32

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pallas_kernels.bridge.hooks import doublings
 from pallas_kernels.bridge.sglang import kda, tuples
 from pallas_kernels.bridge.sglang.common import Server
+from pallas_kernels.bridge.sizes import doublings
 
 _LONG_PREFILL = 2048
 """Models lay out the projections of few tokens in another way."""

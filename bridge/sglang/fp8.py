@@ -10,8 +10,9 @@ from torch import Tensor
 
 from pallas_kernels import checks
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import KERNELS, pages_for, require, rows_each, table_widths, too_late_to_hand_back
+from pallas_kernels.bridge.hooks import KERNELS, require, too_late_to_hand_back
 from pallas_kernels.bridge.sglang.common import PREFILL_BUDGET, Server, starts_of
+from pallas_kernels.bridge.sizes import pages_for, rows_each, table_widths
 from pallas_kernels.records import Fp8Cache, PageTable, Selection
 from pallas_kernels.scoring.op import MAX_HEADS
 from pallas_kernels.scoring.vectors import HEAD_DIM

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from pallas_kernels import checks
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import KERNELS, require, rows_each
+from pallas_kernels.bridge.hooks import KERNELS, require, too_late_to_hand_back
 from pallas_kernels.bridge.sglang.common import PREFILL_BUDGET, Server, gatherer, starts_of
+from pallas_kernels.bridge.sizes import rows_each
 from pallas_kernels.records import PageTable, Selection, TokenTable
 
 _PAGE_TOKENS = 256
@@ -116,10 +117,8 @@ class CandidateIndexer(_Layers):
 
     def _consume(self, arguments: Callable[[Any], dict[str, Any]], inputs: Any, published: Any) -> None:
         require(isinstance(published, Publication), "a publication of its own")
-        try:
+        with too_late_to_hand_back("a consumer layer"):  # SGLang could not read this publication.
             api.select_from_candidates(**arguments(inputs), candidates=published.blocks, is_sorted=True)
-        except (ValueError, TypeError) as error:  # SGLang could not read this publication either.
-            raise RuntimeError(f"a consumer layer does not match its source: {error}") from error
 
     def publish_decode(self, inputs: Any) -> Publication:
         return self._publish(self._decode(inputs))

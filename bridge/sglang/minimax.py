@@ -9,8 +9,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from pallas_kernels.blocks.shard import DIM
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import KERNELS, require, rows_each
+from pallas_kernels.bridge.hooks import KERNELS, require
 from pallas_kernels.bridge.sglang.common import Server, gatherer
+from pallas_kernels.bridge.sizes import rows_each
 from pallas_kernels.records import PagedTokenTable, TokenTable
 from pallas_kernels.topk import coarse
 

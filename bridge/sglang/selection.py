@@ -5,8 +5,9 @@ from torch import Tensor
 
 from pallas_kernels import checks
 from pallas_kernels.bridge import api, dispatch
-from pallas_kernels.bridge.hooks import KERNELS, require, rows_each
+from pallas_kernels.bridge.hooks import KERNELS, require
 from pallas_kernels.bridge.sglang.common import Server
+from pallas_kernels.bridge.sizes import rows_each
 from pallas_kernels.records import PageTable, Selection, TokenTable
 from pallas_kernels.topk import coarse
 

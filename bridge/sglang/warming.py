@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pallas_kernels.bridge.hooks import doublings
 from pallas_kernels.bridge.sglang.common import Server
+from pallas_kernels.bridge.sizes import doublings
 
 _INNER_BACKENDS = "linear_attn_backend", "full_attn_backend", "prefill_backend", "decode_backend", "sparse", "dense"
 

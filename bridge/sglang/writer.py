@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import KERNELS, doublings
+from pallas_kernels.bridge.hooks import KERNELS
 from pallas_kernels.bridge.sglang.common import Server
 from pallas_kernels.bridge.sglang.indexers import indexed_layers
+from pallas_kernels.bridge.sizes import doublings
 from pallas_kernels.records import RmsNorm, Rope
 
 _PADDING_SLOT = 0

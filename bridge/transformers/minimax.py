@@ -23,12 +23,9 @@ def _fits(layer: Layer, hidden_states: Tensor, cache: Any) -> bool:
     indexer = layer.module
     cached = None if cache is None else cache.layers[indexer.layer_idx].idx_keys
     keys = hidden_states.shape[1] + (0 if cached is None else cached.shape[2])
-    sizes = (
-        indexer.num_heads <= config.MAX_QUERIES and indexer.block_size <= 1024 and indexer.topk_blocks <= checks.MAX_K
-    )
-    return (
-        sizes and indexer.head_dim == shard.DIM and keys <= min(checks.MAX_WIDTH, shard.MAX_BLOCKS * indexer.block_size)
-    )
+    heads_fit = indexer.num_heads <= config.MAX_QUERIES and indexer.head_dim == shard.DIM
+    blocks_fit = indexer.block_size <= shard.MAX_BLOCK_SIZE and indexer.topk_blocks <= checks.MAX_K
+    return heads_fit and blocks_fit and keys <= min(checks.MAX_WIDTH, shard.MAX_BLOCKS * indexer.block_size)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pallas_kernels import checks
 from pallas_kernels.bridge import api, dispatch
-from pallas_kernels.bridge.hooks import require
+from pallas_kernels.bridge.hooks import require, too_late_to_hand_back
 from pallas_kernels.bridge.transformers.common import Layer
 
 _options: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("options")
@@ -54,10 +54,9 @@ def forward(layer: Layer, hidden_states: Tensor, *args: Any, **kwargs: Any) -> T
     weights = getattr(layer.module, "scorer", layer.module).weights_proj
     token = _options.set(layer.options)
     try:
-        with weights.register_forward_hook(lambda module, inputs, out: out.as_subclass(_Marked)):
+        marking = weights.register_forward_hook(lambda module, inputs, out: out.as_subclass(_Marked))
+        with marking, too_late_to_hand_back("the patched indexer"):
             return layer.original(hidden_states, *args, **kwargs)
-    except (ValueError, TypeError) as error:  # The model's code has run, and must not run again.
-        raise RuntimeError(f"the indexer failed: {error}") from error
     finally:
         _options.reset(token)
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import KERNELS, doublings, require, too_late_to_hand_back
+from pallas_kernels.bridge.hooks import KERNELS, require, too_late_to_hand_back
+from pallas_kernels.bridge.sizes import doublings
 from pallas_kernels.bridge.vllm.common import Layout, batch_of
 from pallas_kernels.delta.config import DIM, MOST_AT_ONCE
 from pallas_kernels.delta.prefill.chunks import CHUNK
@@ -186,13 +187,13 @@ def has_batch(self: Any, *_: Any, **__: Any) -> bool:
     return batch_of(self.prefix) is not None
 
 
-def kind(self: Any, *_: Any, **__: Any) -> Hashable:
+def layer_kind(self: Any, *_: Any, **__: Any) -> Hashable:
     batch = batch_of(self.prefix)
     return id(self), batch.num_prefills > 0, batch.num_spec_decodes > 0, _tracks_chunks(batch)
 
 
 def gdn_kind(self: Any, *_: Any, **__: Any) -> Hashable:
-    return kind(self), gdn_wins(self, batch_of(self.prefix))
+    return layer_kind(self), gdn_wins(self, batch_of(self.prefix))
 
 
 def _warm_up_layer(layer: _Layer, kind: _Kind, most_requests: int) -> None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pallas_kernels.bridge import api
-from pallas_kernels.bridge.hooks import KERNELS, doublings, pages_for, require, rows_each, table_widths
+from pallas_kernels.bridge.hooks import KERNELS, require
+from pallas_kernels.bridge.sizes import doublings, pages_for, rows_each, table_widths
 from pallas_kernels.bridge.vllm.common import Layout, batch_of, vllm
 from pallas_kernels.records import Fp8Cache, PageTable, Selection
 from pallas_kernels.scoring.vectors import HEAD_DIM
@@ -134,7 +135,7 @@ def has_batch(hidden_states: Tensor, k_cache_prefix: Any, *_: Any, **__: Any) ->
     return batch_of(_name(k_cache_prefix)) is not None
 
 
-def kind(hidden_states: Tensor, k_cache_prefix: Any, *_: Any, **__: Any) -> Hashable:
+def layer_kind(hidden_states: Tensor, k_cache_prefix: Any, *_: Any, **__: Any) -> Hashable:
     batch = batch_of(name := _name(k_cache_prefix))
     return name, _is_even(batch), _has_all_rows(batch)
 

@@ -15,17 +15,17 @@ from pallas_kernels.bridge.vllm import delta, fp8
 _LAYERS = "vllm.model_executor.layers"
 _GDN = f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention"
 _KIMI_LINEAR = f"{_LAYERS}.mamba.gdn.kimi_gdn_linear_attn.KimiGatedDeltaNetAttention"
-_KIMI_K3 = "vllm.models.kimi_k3.nvidia.kda.KimiK3DeltaAttention"
+_KIMI = _KIMI_LINEAR, "vllm.models.kimi_k3.nvidia.kda.KimiK3DeltaAttention"
 
 
 def families() -> dict[str, Family]:
-    indexer = Hook("fp8.indexer", fp8.sparse_attn_indexer, fp8.kind, covers=fp8.has_batch)
+    indexer = Hook("fp8.indexer", fp8.sparse_attn_indexer, fp8.layer_kind, covers=fp8.has_batch)
     layer_hook = functools.partial(Hook, covers=delta.has_batch)
     of_gdn = {
         layer_hook("gdn.layer", delta.gdn, delta.gdn_kind): [f"{_GDN}._forward_core"],
         layer_hook("gdn.layer_with_norm", delta.gdn_with_norm, delta.gdn_kind): [f"{_GDN}._forward_core_fused_norm"],
     }
-    of_kda = {layer_hook("kda.layer", delta.kda, delta.kind): [f"{x}._forward" for x in (_KIMI_LINEAR, _KIMI_K3)]}
+    of_kda = {layer_hook("kda.layer", delta.kda, delta.layer_kind): [f"{x}._forward" for x in _KIMI]}
     return dict(
         fp8=Family({indexer: [f"{_LAYERS}.sparse_attn_indexer.sparse_attn_indexer"]}, fp8.warm_up),
         kda=Family(of_kda, functools.partial(delta.warm_up, "kda")),

@@ -8,7 +8,7 @@ from pallas_kernels import checks, groups, scalars, tables
 from pallas_kernels.blocks import config, prefill, reduction, scorer, stream
 from pallas_kernels.blocks.queries import Queries
 from pallas_kernels.blocks.rule import Rule
-from pallas_kernels.blocks.shard import DIM, MAX_BLOCKS, Shard
+from pallas_kernels.blocks.shard import DIM, MAX_BLOCK_SIZE, MAX_BLOCKS, Shard
 from pallas_kernels.gpu import floats
 from pallas_kernels.gpu.buffer import Buffer, Size, bucket
 from pallas_kernels.gpu.launcher import Launcher, Resources, bind
@@ -71,7 +71,7 @@ class Scorer:
             )
         tables.check(call.table, self.rows)
         checks.array("lengths", call.lengths, checks.INDEX, self.rows)
-        checks.integer("block_size", call.block_size, 1, 1024)
+        checks.integer("block_size", call.block_size, 1, MAX_BLOCK_SIZE)
         if (blocks := -(-tables.capacity(call.table) // call.block_size)) > MAX_BLOCKS:
             raise ValueError(f"table must cover at most {MAX_BLOCKS} blocks of {call.block_size}, got {blocks}")
         check_heads("q", math.prod(self.head_axes))

@@ -13,7 +13,7 @@ from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.gpu.pytree import pytree, static
 
 DIM = 128
-MAX_BLOCKS = 16384
+MAX_BLOCKS, MAX_BLOCK_SIZE = 16384, 1024
 
 
 @pytree
