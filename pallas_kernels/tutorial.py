@@ -27,8 +27,7 @@ from pallas_kernels.op import Empty, Implementation, Op, arguments
 
 PAGE, DIM, MAX_HEADS = 64, 128, 128
 _STAGES, _TILE = 2, (8, 64)
-_FOR_WGMMA = plgpu.TilingTransform(_TILE), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-"""The layout in which the tensor cores read 16-bit operands."""
+"""The tile is that of `tiles.operand`, the layout in which the tensor cores read."""
 
 
 def reference_scores(q: jax.Array, keys: jax.Array, pages: jax.Array) -> jax.Array:
@@ -101,8 +100,8 @@ def _launch(launcher: Launcher, call: PageScores[Buffer], out: Buffer) -> None:
     checks.tileable("keys", call.keys, _TILE)
     checks.tileable("out", out)
     shared = dict(
-        query=plgpu.SMEM((int(call.q.shape[1]), DIM), jnp.bfloat16, transforms=_FOR_WGMMA),
-        keys=plgpu.SMEM((_STAGES, PAGE, DIM), jnp.bfloat16, transforms=_FOR_WGMMA),
+        query=tiles.operand((int(call.q.shape[1]), DIM), jnp.bfloat16),
+        keys=tiles.operand((_STAGES, PAGE, DIM), jnp.bfloat16),
         query_arrived=plgpu.Barrier(),
         keys_arrived=plgpu.Barrier(num_barriers=_STAGES),
     )

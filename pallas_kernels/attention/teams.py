@@ -152,8 +152,7 @@ class KeysTall(Team):
 
     def over_keys(self, runs: list[Floats], combine: Combine, exchange: Shared) -> Floats:
         (x,) = runs
-        for distance in 4, 8, 16:
-            x = combine(x, x.shuffle_xor(distance))
+        x = x.across(lanes.BETWEEN_QUADS, combine)
         within_warp = dataclasses.replace(self, thread=self.thread & 31)
         within_warp.store_by_head(exchange + (self.thread >> 5) * self.heads, 0, x)
         self.sync()
@@ -205,9 +204,7 @@ class HeadsTall(Team):
 
     def over_keys(self, runs: list[Floats], combine: Combine, exchange: Shared) -> Floats:
         x = Floats.join(functools.reduce(combine, pair) for pair in itertools.batched(runs, 2))
-        for distance in 1, 2:
-            x = combine(x, x.shuffle_xor(distance))
-        return functools.reduce(combine, self.by_key(x))
+        return functools.reduce(combine, self.by_key(x.across(lanes.WITHIN_QUADS, combine)))
 
     def from_halves(self, top: list[Value], bottom: list[Value]) -> Floats:
         return Floats([half[2 * octet + i] for octet in self._OCTETS for i in (0, 1) for half in (top, bottom)])

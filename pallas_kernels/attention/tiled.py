@@ -160,7 +160,7 @@ class _Ring:
     crew: Crew
 
     def _stage(self, turn: Value) -> Value:
-        return turn - lanes.divide(turn, self.crew.stages) * self.crew.stages
+        return tiles.place_in_ring(turn, self.crew.stages)
 
     def _exist(self, stage: Value) -> Shared:
         return _words(self.warpgroup.shared.notes) + stage * TILE

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.attention.rows import LANES, Operand, Part, Row
-from pallas_kernels.gpu import floats, lanes
+from pallas_kernels.gpu import eight_bit, floats, lanes
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Shared
 from pallas_kernels.gpu.ptx import Value
@@ -62,7 +62,7 @@ class Widener(NamedTuple):
         for part, by_turn, factor in zip(parts, codes, factors, strict=True):
             for turn, words in enumerate(by_turn):
                 if factor:
-                    pairs = (floats.widen(floats.widen_to_pairs(words, _E4M3, _F16), _F16) * factor).pack()
+                    pairs = (floats.widen(eight_bit.widen_to_pairs(words, _E4M3, _F16), _F16) * factor).pack()
                 else:
-                    pairs = floats.widen_to_pairs(words, _E4M3, _BF16)
+                    pairs = eight_bit.widen_to_pairs(words, _E4M3, _BF16)
                 self.chunk(target, number, part, turn).store(0, *pairs, where=part.is_wanted)

@@ -11,6 +11,7 @@ It is bound by the latency of one read and two barriers.
 """
 
 import dataclasses
+import operator
 
 import numpy as np
 
@@ -72,8 +73,7 @@ def merge_blocks(cta: Cta, *, candidates: Global, out: Global, heads: int, confi
         return total
 
     place = lanes.repeat(2 * helper, config.padded, 8 * helpers, count_better, lanes.ZERO)
-    for bit in range(helpers.bit_length() - 1):
-        place += lanes.shuffle_xor(place, 1 << bit)
+    place = lanes.across(lanes.among(helpers), operator.add, place)
     winners.store(place, id_, where=is_real & (place < k) & (helper == 0))
     lanes.sync_cta()  # The winners are known.
 

@@ -26,7 +26,7 @@ from pallas_kernels.blocks.queries import Queries
 from pallas_kernels.blocks.rule import Rule, fill_unseen, hide
 from pallas_kernels.blocks.shard import DIM, Shard
 from pallas_kernels.blocks.stream import CHUNK, KeyStream
-from pallas_kernels.gpu import floats, lanes, tensor_core
+from pallas_kernels.gpu import eight_bit, floats, lanes, tensor_core
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global, Shared
@@ -163,7 +163,7 @@ class _Scorer:
         lanes.sync_cta()  # The previous group's queries have been read.
         cta.shared.lengths.store(cta.thread, length)
         for octet, words in zip(octets, fetched, strict=True):
-            for i, pair in enumerate(floats.widen_to_pairs(words, queries.array.dtype, queries.operand_dtype)):
+            for i, pair in enumerate(eight_bit.widen_to_pairs(words, queries.array.dtype, queries.operand_dtype)):
                 cta.shared.queries.store(tensor_core.operand_index(8 * octet + (lane >> 2), i, lane & 3, DIM), pair)
         tensor_core.publish_operand()
         lanes.sync_cta()  # The queries are staged.
@@ -173,7 +173,7 @@ class _Scorer:
         dtype, right = self.queries.operand_dtype, self.cta.shared.queries
         results: list[Floats] = []
         for pair in (words[:2], words[2:]):
-            top, bottom = (floats.widen_to_pairs(key, self.keys.keys.dtype, dtype) for key in pair)
+            top, bottom = (eight_bit.widen_to_pairs(key, self.keys.keys.dtype, dtype) for key in pair)
             results += map(Floats, tensor_core.dot_shared(top, bottom, right, 8 * self.config.octets, dtype))
         return results
 

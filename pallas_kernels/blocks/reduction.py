@@ -4,24 +4,19 @@ An invisible key comes as -inf, and a visible one as at least `LOWEST`. So only 
 """
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from pallas_kernels.gpu import floats
 from pallas_kernels.gpu.floats import Floats
+from pallas_kernels.gpu.lanes import BETWEEN_QUADS
 
 LOWEST = float(np.finfo(np.float32).min)
-_OTHER_QUADS = 4, 8, 16
 
 type State = list[Floats]
 """Each run has an element for each of the lane's queries."""
-
-
-def _largest(x: Floats) -> Floats:
-    for distance in _OTHER_QUADS:
-        x = floats.maximum(x, x.shuffle_xor(distance))
-    return x
 
 
 class Maximum:
@@ -35,7 +30,7 @@ class Maximum:
         return [best]
 
     def finish(self, state: State) -> Floats:
-        return _largest(state[0])
+        return state[0].across(BETWEEN_QUADS, floats.maximum)
 
 
 class LogSumExp(Maximum):
@@ -49,11 +44,9 @@ class LogSumExp(Maximum):
         return [base, sum((floats.exp2(x - base) for x in keys), state[1] * floats.exp2(state[0] - base))]
 
     def finish(self, state: State) -> Floats:
-        base = _largest(state[0])
+        base = state[0].across(BETWEEN_QUADS, floats.maximum)
         total = state[1] * floats.exp2(state[0] - base)
-        for distance in _OTHER_QUADS:
-            total += total.shuffle_xor(distance)
-        return base + floats.log2(total)
+        return base + floats.log2(total.across(BETWEEN_QUADS, operator.add))
 
 
 REDUCERS = {"max": Maximum(), "lse": LogSumExp()}

@@ -29,7 +29,7 @@ from pallas_kernels.blocks.queries import Queries
 from pallas_kernels.blocks.rule import UNSEEN, Rule, fill_unseen, hide
 from pallas_kernels.blocks.shard import Shard
 from pallas_kernels.blocks.stream import CHUNK, KeyStream
-from pallas_kernels.gpu import floats, lanes, tensor_core
+from pallas_kernels.gpu import eight_bit, floats, lanes, tensor_core
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global, Shared
@@ -131,7 +131,7 @@ class _Scorer:
         fetched = queries.fetch(task.group, lane, range(config.octets), keys.keys.dtype)
         (lanes.sync_cta if self.maxima else lanes.sync_warp)()  # The previous stretch's keys and maxima have been read.
         flight = keys.start(task.first * each, entries, self.stages)
-        right = [floats.widen_to_pairs(x, queries.array.dtype, queries.operand_dtype) for x in fetched]
+        right = [eight_bit.widen_to_pairs(x, queries.array.dtype, queries.operand_dtype) for x in fetched]
         mine = [8 * octet + 2 * (lane & 3) + i for octet in range(config.octets) for i in (0, 1)]
         lengths = [self._length_of(task, query) for query in mine] if config.drafts else []
         empty = jax.tree.map(lanes.i32, reducer.empty(len(mine)))
@@ -153,7 +153,9 @@ class _Scorer:
         """For each of this quad's four keys, its products with the lane's queries."""
         results, dtype = [], self.queries.operand_dtype
         for octet in (0, 2):
-            top, bottom = (floats.widen_to_pairs(keys.read(stage, octet + i), keys.keys.dtype, dtype) for i in (0, 1))
+            top, bottom = (
+                eight_bit.widen_to_pairs(keys.read(stage, octet + i), keys.keys.dtype, dtype) for i in (0, 1)
+            )
             halves = zip(*(tensor_core.dot(top, bottom, columns, dtype) for columns in right), strict=True)
             results += [Floats([word for pair in half for word in pair]) for half in halves]
         return results

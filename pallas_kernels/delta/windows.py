@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from pallas_kernels.delta.config import DIM
-from pallas_kernels.gpu import floats, lanes, memory
+from pallas_kernels.gpu import floats, lanes, memory, packed
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.memory import Global
 from pallas_kernels.gpu.ptx import Value
@@ -56,16 +56,10 @@ class Order:
         return Window(conv, self)
 
 
-def _pair(words: list[Value], first: int, second: int) -> Value:
-    """Two of the halves of some words."""
-    selector = (0x10, 0x32)[first % 2] | (0x54, 0x76)[second % 2] << 8
-    return lanes.permute_bytes(words[first // 2], words[second // 2], selector)
-
-
 def _transposed(words: list[Value], rows: int, columns: int) -> list[Value]:
     """Of a matrix of halves."""
     places = [row * columns + column for column in range(columns) for row in range(rows)]
-    return [_pair(words, *two) for two in itertools.batched(places, 2)]
+    return [packed.pair_from(words, *two) for two in itertools.batched(places, 2)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -73,9 +73,7 @@ class Fp4:
         return [[packed.multiply_pairs(x, factor) for x in key] for key, factor in zip(values, factors, strict=True)]
 
     def unit(self, scale: Value) -> Unit:
-        least = scale
-        for distance in (1, 2):
-            least = lanes.least(least, lanes.shuffle_xor(least, distance))
+        least = lanes.across(lanes.WITHIN_QUADS, lanes.least, scale)
         return Unit(least - _BIAS - 1, fits=scale - least <= _MOST_SPREAD)
 
     def to_integers(self, key: Quarter, exponent: Value) -> list[Value]:

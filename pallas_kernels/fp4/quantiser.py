@@ -91,9 +91,7 @@ class Quantiser:
 def _scaled(share: Share, x: Floats, least_scale: int) -> tuple[Floats, Value]:
     """The magnitudes over their quarter's scale, and that scale's biased exponent."""
     sizes = [word & _MAGNITUDE for word in x.words]
-    top = lanes.largest(sizes)
-    for bit in range((_QUARTER // share.run).bit_length() - 1):
-        top = lanes.greatest(top, lanes.shuffle_xor(top, 1 << bit))
+    top = lanes.across(lanes.among(_QUARTER // share.run), lanes.greatest, lanes.largest(sizes))
     # 6 is 1.5 * 2^2. So the scale's exponent is 2 below the top's, or 1 below if the top's mantissa is above 1.5.
     exponent = (lanes.least(top, _EXPONENT) + _CARRY_ABOVE_ONE_AND_A_HALF) >> _MANTISSA_BITS
     scale = lanes.greatest(exponent - 2, least_scale)

@@ -5,8 +5,8 @@ Every sum and product has the order and the rounding of SGLang's kernels, so tha
 
 import dataclasses
 
-from pallas_kernels.gpu import floats
-from pallas_kernels.gpu.floats import E4M3_MAX, Floats
+from pallas_kernels.gpu import eight_bit, floats, lanes
+from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.memory import Pointer
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.scoring.format import SCALE_BYTES
@@ -24,9 +24,9 @@ def _hadamard(share: Share, x: Halves) -> Halves:
         signs = Floats([floats.bits_of(-1 if i & distance else 1) for i in range(len(values))])
         values = floats.fma(values, signs, Floats.join(values[i ^ distance] for i in range(len(values))))
         distance *= 2
-    for bit in range(share.lanes.bit_length() - 1):
-        sign = floats.pick(share.lane & 1 << bit != 0, Floats.full(1, -1.0), Floats.full(1, 1.0))
-        values = floats.fma(values, sign, values.shuffle_xor(1 << bit))
+    for distance in lanes.among(share.lanes):
+        sign = floats.pick(share.lane & distance != 0, Floats.full(1, -1.0), Floats.full(1, 1.0))
+        values = floats.fma(values, sign, values.shuffle_xor(distance))
     first, second = values[: share.run], values[share.run :]
     return [half * HEAD_DIM**-0.5 for half in (first + second, first - second)]
 
@@ -57,14 +57,12 @@ class Quantiser:
         largest = Floats.full(1, LEAST_SIZE)
         for word in Floats.join(x).words:
             largest = floats.maximum(largest, Floats([word & _MAGNITUDE]))
-        for bit in range(share.lanes.bit_length() - 1):
-            largest = floats.maximum(largest, largest.shuffle_xor(1 << bit))
-        scale = largest / E4M3_MAX
+        scale = largest.across(lanes.among(share.lanes), floats.maximum) / eight_bit.E4M3_MAX
         if self.round_scale:  # Any bit of the mantissa carries into the exponent.
             scale = Floats([scale.words[0] + _MANTISSA & _EXPONENT])
         factor, mine = Floats.full(1, 1.0) / scale, payload.advance(share.lane, share.run)
         for half, values in enumerate(x):
-            mine.store(share.run, floats.to_e4m3(values * factor), offset=half * HALF, where=where)
+            mine.store(share.run, eight_bit.to_e4m3(values * factor), offset=half * HALF, where=where)
         return scale
 
     def store(self, share: Share, x: Halves, payload: Pointer, scale: Pointer, where: Value) -> None:

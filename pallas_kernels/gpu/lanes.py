@@ -1,7 +1,7 @@
 """Per-thread control flow, integer arithmetic, warp collectives and barriers."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, cast
 
 import jax
@@ -205,6 +205,21 @@ def shuffle_xor(x: Value, distance: int) -> Value:
         return machine.by_warp(x)[:, np.arange(32) ^ distance].ravel()
 
     return int_op(f"shfl.sync.bfly.b32 $out, $x, {distance}, {_LAST_LANE}, {_WHOLE_WARP};", x=x, twin=twin, pure=False)
+
+
+def among(count: int) -> list[int]:
+    """The distances at which each `count` neighbouring lanes meet."""
+    return [1 << bit for bit in range(count.bit_length() - 1)]
+
+
+WITHIN_QUADS, BETWEEN_QUADS = (1, 2), (4, 8, 16)
+
+
+def across(distances: Iterable[int], combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """Combines `x` with that of the lane at each distance in turn, so that all those lanes have the result."""
+    for distance in distances:
+        x = combine(x, shuffle_xor(x, distance))
+    return x
 
 
 def warp_reduce(operation: Reduction, x: Value) -> Value:

@@ -7,10 +7,12 @@ A BF16 is the high half of the float32 of the same value, so a pair widens by a 
 """
 
 import functools
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 
+from pallas_kernels.gpu import lanes
 from pallas_kernels.gpu.devices import traced_for
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.ptx import Value, int_op
@@ -28,6 +30,12 @@ _NEGATIVE_ZEROS = 0x80008000
 def halves(pair: Value) -> list[Value]:
     """Each member of a pair in the high half of a word of its own, first and then second."""
     return [pair << 16, pair & HIGH_HALF]
+
+
+def pair_from(pairs: Sequence[Value], first: int, second: int) -> Value:
+    """Any two of their members."""
+    selector = (0x10, 0x32)[first % 2] | (0x54, 0x76)[second % 2] << 8
+    return lanes.permute_bytes(pairs[first // 2], pairs[second // 2], selector)
 
 
 @functools.cache

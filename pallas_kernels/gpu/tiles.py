@@ -30,7 +30,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
-from pallas_kernels.gpu import tensor_core, unstable
+from pallas_kernels.gpu import lanes, tensor_core, unstable
 from pallas_kernels.gpu.buffer import Buffer
 from pallas_kernels.gpu.kernel import CLUSTER_AXIS, GRID_AXIS, ONE_BYTE, WARPGROUP_AXIS, Kernel, Layout, Passed
 from pallas_kernels.gpu.memory import EVICT_FIRST
@@ -95,6 +95,10 @@ class Gathered(Rows):
     def scratch(self, is_interpreted: bool) -> object:
         words = plgpu.SMEM((math.prod(self.shape) * self.dtype.itemsize // 4,), np.dtype(np.int32))
         return plgpu.RefUnion(words, operand(self.shape, self.dtype))
+
+
+def place_in_ring(turn: Value, places: int) -> Value:
+    return turn - lanes.divide(turn, places) * places
 
 
 def read_once() -> None:
@@ -206,9 +210,7 @@ class TileKernel(Kernel):
         self.body(warpgroup, **self._operands(self._sizes(refs), refs))
 
     def _await_previous_kernel(self) -> None:
-        if self.capability >= (9, 0):
-            plgpu.griddepcontrol_wait()
-            plgpu.griddepcontrol_launch_dependents()
+        lanes.await_previous_kernel()
 
     def _array(self, layout: Layout, ref: jax.Ref, sizes: list[Value]) -> object:
         if not isinstance(layout, TiledLayout):

@@ -69,8 +69,7 @@ def convert_head(pairs: Sequence[Value], order: Sequence[int], weight: Value) ->
     # The unit is the least one under which the head's largest element fits.
     greater = functools.partial(packed.greater_float, dtype=np.dtype(jnp.bfloat16))
     largest = lanes.largest(packed.halves(functools.reduce(greater, [pair & _BOTH_MAGNITUDES for pair in pairs])))
-    for distance in (1, 2):
-        largest = lanes.greatest(largest, lanes.shuffle_xor(largest, distance))
+    largest = lanes.across(lanes.WITHIN_QUADS, lanes.greatest, largest)
     wanted = (largest >> _MANTISSA_BITS) - _BIAS - (_HEAD_BITS - 1)
     unit = lanes.clamp(wanted, _LEAST_UNIT, _MOST_UNIT)
 

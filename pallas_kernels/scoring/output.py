@@ -72,9 +72,7 @@ class RowWriter:
         wanted = column & -BLOCK < self.columns  # Whole blocks.
         self.scores.at(column).store(4 * len(words), words, where=wanted)
         if self.maxima is not None:
-            best = lanes.largest(ordinals)
-            for distance in self.partners:
-                best = lanes.greatest(best, lanes.shuffle_xor(best, distance))
+            best = lanes.across(self.partners, lanes.greatest, lanes.largest(ordinals))
             target = self.maxima.at(lanes.divide(column, BLOCK))
             target.store(size, [best >> 32 - 8 * size], where=wanted & (column & (BLOCK - 1) == 0))
 

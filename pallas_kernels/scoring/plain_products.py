@@ -6,11 +6,12 @@ which gives each step the same 32 elements as in `tile_scorer`, and a score the 
 """
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
-from pallas_kernels.gpu import floats, lanes, tensor_core
+from pallas_kernels.gpu import eight_bit, floats, lanes, tensor_core
 from pallas_kernels.gpu.floats import Floats
 from pallas_kernels.gpu.ptx import Value
 from pallas_kernels.scoring import plain_queries
@@ -51,14 +52,13 @@ class PlainProducts(Products):
 
     def _multiply(self, keys: Sequence[Quarter]) -> list[Scores]:
         heads, operand = self.config.heads, self.format.operand
-        top, bottom = (floats.widen_to_pairs(list(key.payload), self.format.dtype, operand) for key in keys)
+        top, bottom = (eight_bit.widen_to_pairs(list(key.payload), self.format.dtype, operand) for key in keys)
         queries = plain_queries.Operand(self.cta, heads, operand)
 
         def product(first: Value, count: int) -> Scores:
             products = tensor_core.dot_shared(top, bottom, queries.of_row(first), count * heads, operand)
             sums = weigh(products, [queries.read_weights(first + i) for i in range(count)], self.config.lacking)
-            for distance in (1, 2):
-                sums += sums.shuffle_xor(distance)
+            sums = sums.across(lanes.WITHIN_QUADS, operator.add)
             mine = self._of_my_row(first, [sums.words[i : i + 2] for i in range(0, len(sums), 2)])
             return (Floats(mine) * Floats([key.scale for key in keys])).words
 

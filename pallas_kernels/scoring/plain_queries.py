@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from pallas_kernels.gpu import floats, lanes
+from pallas_kernels.gpu import eight_bit, floats, lanes
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
@@ -63,7 +63,7 @@ class PlainStaging(Staging):
 
     def _store(self, queries: Queries[Global], x: Fetched) -> Value:
         lane, dtype, operand = self.cta.thread & 31, queries.q.dtype, self.format.operand
-        words = floats.widen_to_pairs(x.words, dtype, operand) if dtype.itemsize == 1 else x.words
+        words = eight_bit.widen_to_pairs(x.words, dtype, operand) if dtype.itemsize == 1 else x.words
         store_columns(self.cta.shared.query, x.first_column, lane, words)
         row, quad = lanes.divide(x.first_column, self.heads), lane >> 2
         index = lanes.divide(x.first_column - row * self.heads, 4) + (quad & 1)

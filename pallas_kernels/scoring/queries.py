@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.gpu import floats, lanes, tensor_core
+from pallas_kernels.gpu import floats, lanes, packed, tensor_core
 from pallas_kernels.gpu.kernel import Cta
 from pallas_kernels.gpu.memory import Global, Shared
 from pallas_kernels.gpu.ptx import Value
@@ -190,9 +190,4 @@ class PackedStaging(Staging):
 
 def _reorder(pairs: Sequence[Value], order: Sequence[int]) -> list[Value]:
     """Puts every eight consecutive elements in this order."""
-
-    def pair(four: Sequence[Value], first: int, second: int) -> Value:
-        selector = (0x32 if first % 2 else 0x10) | (0x7600 if second % 2 else 0x5400)
-        return lanes.permute_bytes(four[first // 2], four[second // 2], selector)
-
-    return [pair(four, *two) for four in itertools.batched(pairs, 4) for two in itertools.batched(order, 2)]
+    return [packed.pair_from(four, *two) for four in itertools.batched(pairs, 4) for two in itertools.batched(order, 2)]

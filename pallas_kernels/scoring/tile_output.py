@@ -33,8 +33,6 @@ from pallas_kernels.scoring.plain_products import PlainProducts, weigh
 from pallas_kernels.scoring.stream import TILE
 from pallas_kernels.scoring.tile_config import TileConfig
 
-_OTHER_QUADS = 4, 8, 16
-
 
 class Outputs(NamedTuple):
     """With what it takes to fill them."""
@@ -86,7 +84,7 @@ def _by_thread(scales: Shared, config: TileConfig, outputs: Outputs, rows: Group
     def writer(i: Value) -> RowWriter:
         row = rows.first + i
         length = context.length(lanes.pick(i < lanes.least(rows.count, config.rows_at_once), row, lanes.INT_MAX))
-        return RowWriter.of(Targets(scores, maxima, PlainProducts.dtype), context, row, length, _OTHER_QUADS)
+        return RowWriter.of(Targets(scores, maxima, PlainProducts.dtype), context, row, length, lanes.BETWEEN_QUADS)
 
     my_weights = list(map(load_weights, range(config.rows_at_once)))
     writers = [writer((thread >> 1 & 1) * each + i) for i in range(each)]

@@ -132,13 +132,9 @@ def _prefetch_lines(context: Context) -> None:
     context.lengths.at(thread).prefetch(where=thread < context.rows)
 
 
-def _place(turn: Value, places: int) -> Value:
-    return turn - lanes.divide(turn, places) * places
-
-
 def _claim(read: Any, turn: Value, places: int) -> Value:
     """The next place of a ring, once it is free."""
-    place = _place(turn, places)
+    place = tiles.place_in_ring(turn, places)
     pl.when(turn >= places)(lambda: plgpu.barrier_wait(read.at[place]))
     return place
 
@@ -287,17 +283,17 @@ class _Producer:
 
 def _consume(warpgroup: Warpgroup, config: TileConfig, outputs: tile_output.Outputs) -> None:
     shared, takers = warpgroup.shared, config.consumers // config.parts
-    part = _place(warpgroup.index, config.parts) if config.parts > 1 else 0
+    part = tiles.place_in_ring(warpgroup.index, config.parts) if config.parts > 1 else 0
     first_tile = lanes.divide(warpgroup.index, config.parts) if takers > 1 else 0
 
     def receive(turn: Value) -> _Note:
-        place = _place(turn, config.query_stages)
+        place = tiles.place_in_ring(turn, config.query_stages)
         plgpu.barrier_wait(shared.queries_arrived.at[place])
         return _Note(*(shared.notes[place * NOTE_WORDS + i] for i in range(NOTE_WORDS)))
 
     def score_stretch(state: tuple[_Note, Value, Value]) -> tuple[_Note, Value, Value]:
         note, turn, stage = state
-        place, skipped = _place(turn, config.query_stages), part * config.rows_at_once
+        place, skipped = tiles.place_in_ring(turn, config.query_stages), part * config.rows_at_once
         queries = shared.queries.for_wgmma.at[place, pl.ds(part * config.columns, config.columns)]
         finish = tile_output.finisher(warpgroup, config, outputs, Group(note.first_row + skipped, note.rows - skipped))
         stop = lanes.pick(skipped < note.rows, note.stop, 0)

@@ -47,9 +47,7 @@ def _for_each_segment(scores: Row, segment: int, start: Value, stop: Value, step
     def _(first: Value) -> None:
         octets = [first + lane + 32 * i for i in range(_OCTETS)]
         for octet, bests in zip(octets[::each], itertools.batched(scores.best(octets), each), strict=True):
-            best = lanes.largest(bests)
-            for bit in range((together // each).bit_length() - 1):
-                best = lanes.greatest(best, lanes.shuffle_xor(best, 1 << bit))
+            best = lanes.across(lanes.among(together // each), lanes.greatest, lanes.largest(bests))
             visit(lanes.divide(octet, together), best, (lane & (together - 1) == 0) & (octet < stop))
 
 
