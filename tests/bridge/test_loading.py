@@ -126,7 +126,7 @@ def test_after_warming_up_the_first_call_can_be_captured(capsys):
     scores = torch.randn(9, 3000, device="cuda")
     step = lambda rows: bridge.top_k(scores[:rows], 77)  # noqa: E731
     loading.entries.clear(), bridge.plans.sites.clear()
-    assert bridge.warm_up(step, [1, 3, 4, 9]) == 1 and capsys.readouterr().err.endswith("#] 1/1\n")
+    assert bridge.warm_up(step, [1, 3, 4, 9]) == 1 and " 1/1 " in capsys.readouterr().err
     assert bridge.warm_up(step, [9]) == 0
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         got = step(9)
