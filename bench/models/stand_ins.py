@@ -83,3 +83,10 @@ def install(packages: tuple[str, ...] = PACKAGES) -> tuple[str, ...]:
     for name in folders:
         os.environ.update(_SWITCHES.get(name, {}))
     return tuple(folders)
+
+
+def register_with_vllm(architectures: Sequence[str]) -> None:
+    """Loads the models' classes here. Otherwise vLLM inspects them in another process, which has no stand-ins."""
+    registry = importlib.import_module("vllm.model_executor.models").ModelRegistry
+    for name in architectures:
+        registry.register_model(name, registry.models[name].load_model_cls())

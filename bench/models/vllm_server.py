@@ -37,9 +37,7 @@ def _start(job: Job, checks: audit.Audit) -> Any:
         _go_round(f"pallas_kernels.bridge.api.{op}", fault)
     if job.mode == "audited":
         _go_round("pallas_kernels.bridge.hooks.Hook.__call__", checks.around_hook)
-    registry = importlib.import_module("vllm.model_executor.models").ModelRegistry
-    for name in job.model.config["architectures"]:  # Or vLLM inspects it in another process, which has no stand-ins.
-        registry.register_model(name, registry.models[name].load_model_cls())
+    stand_ins.register_with_vllm(job.model.config["architectures"])
     settings = dict(load_format="dummy", skip_tokenizer_init=True, seed=0, enable_prefix_caching=True)
     settings |= dict(max_model_len=job.longest, max_num_seqs=max(BATCHES), kv_cache_memory_bytes=_CACHE_BYTES)
     settings |= dict(gpu_memory_utilization=0.05) | job.model.settings | job.variant.settings | job.overrides

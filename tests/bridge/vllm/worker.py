@@ -55,8 +55,7 @@ class Worker:
         folder = self._stack.enter_context(tempfile.TemporaryDirectory())
         config = MODELS[model].config | dict(vocab_size=256, hidden_size=256) | changes
         pathlib.Path(folder, "config.json").write_text(json.dumps(config))
-        registry, (architecture,) = vllm("model_executor.models").ModelRegistry, config["architectures"]
-        registry.register_model(architecture, registry.models[architecture].load_model_cls())  # Saves a process.
+        stand_ins.register_with_vllm(config["architectures"])
         settings |= dict(skip_tokenizer_init=True, enforce_eager=True, max_model_len=CONTEXT, max_num_seqs=REQUESTS)
         settings |= dict(max_num_batched_tokens=TOKENS)
         settings |= {} if ON_GPU else dict(additional_config=dict(gdn_prefill_backend="triton"))
