@@ -32,6 +32,11 @@ _AS_BITS = {torch.bfloat16: BF16, torch.float8_e4m3fn: E4M3, torch.float8_e5m2: 
 INT_MAX = 2**31 - 1
 
 
+def assert_bar_ends_full(printed, total):
+    last_frame = printed.rpartition("\r")[2]
+    assert f"| {total}/{total} [" in last_frame and last_frame.endswith("\n")
+
+
 def has_kernels(name, architecture):
     """`architecture` is that of `--arch`, or None for the host's own."""
     return not OPS[name].architectures or architecture in (None, *OPS[name].architectures)

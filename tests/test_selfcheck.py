@@ -9,7 +9,7 @@ import pytest
 from pallas_kernels import bridge
 from pallas_kernels.selfcheck import cases, frameworks, run
 from tests.random_calls import NAMES
-from tests.support import DEVICE, ON_GPU, ROOT, run_python
+from tests.support import DEVICE, ON_GPU, ROOT, assert_bar_ends_full, run_python
 
 SMALL = cases.make(1024, 1)
 
@@ -18,7 +18,7 @@ def test_every_op_with_a_kernel_passes(kernels, capsys):
     assert run.run(frameworks.with_torch(DEVICE), SMALL, repeats=1)
     printed = capsys.readouterr()
     assert sorted(re.findall(r"^(\w+) +pass +[\d,]+ us$", printed.out, re.MULTILINE)) == sorted(NAMES)
-    assert f"{len(NAMES)}/{len(NAMES)}" in printed.err
+    assert_bar_ends_full(printed.err, len(NAMES))
 
 
 @pytest.mark.parametrize("kernels", ["sm80"], indirect=True)

@@ -14,7 +14,7 @@ from pallas_kernels.gpu.devices import EXAMPLES, H100
 from tests import offline
 from tests.calls import CALLS
 from tests.forks import run_forked
-from tests.support import ON_GPU, ROOT, Ops, assert_same, run_python, stable_top_k, tensors
+from tests.support import ON_GPU, ROOT, Ops, assert_bar_ends_full, assert_same, run_python, stable_top_k, tensors
 
 
 @pytest.fixture
@@ -126,7 +126,8 @@ def test_after_warming_up_the_first_call_can_be_captured(capsys):
     scores = torch.randn(9, 3000, device="cuda")
     step = lambda rows: bridge.top_k(scores[:rows], 77)  # noqa: E731
     loading.entries.clear(), bridge.plans.sites.clear()
-    assert bridge.warm_up(step, [1, 3, 4, 9]) == 1 and " 1/1 " in capsys.readouterr().err
+    assert bridge.warm_up(step, [1, 3, 4, 9]) == 1
+    assert_bar_ends_full(capsys.readouterr().err, 1)
     assert bridge.warm_up(step, [9]) == 0
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         got = step(9)
