@@ -1,4 +1,4 @@
-"""The README's chart: every case's speed-up over its fastest peer."""
+"""The manual's chart: every case's speed-up over its fastest peer."""
 
 import pathlib
 import statistics

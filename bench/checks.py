@@ -1,7 +1,10 @@
 """Checks of the answers that are about to be timed."""
 
+import functools
 import math
+from typing import Any
 
+import jax
 import torch
 
 from bench.inputs import CANDIDATES, K, Layer
@@ -62,3 +65,17 @@ def slots(x: Layer, scores: torch.Tensor, blocks: torch.Tensor | None = None, k:
 def published(x: Layer, scores: torch.Tensor) -> torch.Tensor:
     maxima = scores.view(len(scores), -1, 8).amax(2)
     return stable_top_k(maxima.scatter(1, (x.lengths[:, None].long() - 1) // 8, math.inf), CANDIDATES)
+
+
+def differing(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The share of elements that have other bits."""
+    bits = getattr(torch, f"int{8 * got.itemsize}")
+    return (got.view(bits) != want.view(bits)).float().mean().item()
+
+
+def close_in_norm(contender: str, got: Any, want: Any) -> bool:
+    """For results of the delta rule, array by array. Peers round in other places than the reference."""
+    limit = 1e-3 if contender.startswith("ours") else 1e-2
+    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
+    return all(norm(a.reshape(b.shape) - b) < limit * norm(b) for a, b in pairs)

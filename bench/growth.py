@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import pallas_kernels as pk
-from bench import inputs
+from bench import inputs, keys
 from bench.attention import blocks as over_blocks
 from bench.attention import latent
 from bench.blocks import cases as blocks
@@ -142,9 +142,7 @@ def dequantize(op: str, size: str) -> Case:
     count = 65536 * SIZES[size][0]
 
     def check(codes: Any, _: str, got: torch.Tensor) -> bool:
-        grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device="cuda")
-        values = torch.cat([grid, -grid])[torch.stack([codes[0] & 15, codes[0] >> 4], -1).int()].view(-1, 4, 32)
-        return torch.equal(got.float().view_as(values), values * (codes[1].int() << 23).view(torch.float32)[..., None])
+        return torch.equal(got, keys.widened(*codes))
 
     task = Task(324 * count, {}, check, {"ours": lambda codes: pk.dequantize_fp4(*codes)}, weighed=True)
     return lambda: bridge.quantize_fp4(_vectors(count)), {"growth": task}

@@ -32,12 +32,17 @@ def stock(outliers: int) -> torch.Tensor:
     return bridge.store_fp4_keys(cache, keys, slots, rope=_rope(count), norm=norm, distinct=True)
 
 
-def values(pages: torch.Tensor) -> torch.Tensor:
-    """The pages' keys, as bfloat16 `[keys, 128]`."""
-    payloads, scales = pages[:, : 64 * PAGE].reshape(-1, 4, 16), pages[:, 64 * PAGE :].reshape(-1, 4, 1)
-    grid = torch.tensor([*_GRID, *(-x for x in _GRID)], dtype=torch.bfloat16, device=pages.device)
+def widened(payloads: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """FP4 vectors as bfloat16 `[vectors, 128]`, by torch alone."""
+    payloads, scales = payloads.reshape(-1, 4, 16), scales.reshape(-1, 4, 1)
+    grid = torch.tensor([*_GRID, *(-x for x in _GRID)], dtype=torch.bfloat16, device=payloads.device)
     codes = torch.stack([payloads & 15, payloads >> 4], -1).flatten(2)
     return (grid[codes.int()] * torch.exp2(scales - 127.0).bfloat16()).flatten(1)
+
+
+def values(pages: torch.Tensor) -> torch.Tensor:
+    """The pages' keys, in order."""
+    return widened(pages[:, : 64 * PAGE], pages[:, 64 * PAGE :])
 
 
 @functools.cache

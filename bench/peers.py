@@ -26,8 +26,8 @@ def can_run(contender: str) -> bool:
     return all(importlib.util.find_spec(package) for word, package in needs.items() if word in contender)
 
 
-def module(name: str) -> Any:
-    return importlib.import_module(f"sglang.kernels.ops.attention.{name}")
+def module(name: str, family: str = "attention") -> Any:
+    return importlib.import_module(f"sglang.kernels.ops.{family}.{name}")
 
 
 @functools.cache

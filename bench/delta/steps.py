@@ -10,6 +10,7 @@ import jax
 import torch
 
 import pallas_kernels as pk
+from bench import checks
 from bench.delta import inputs
 from bench.peers import module
 from bench.task import Call, Case, Task
@@ -18,16 +19,12 @@ from pallas_kernels import bridge
 _PEER, _FLASHINFER = "sglang, Triton", "sglang, FlashInfer"
 
 
-def _mamba(name: str) -> Any:
-    return importlib.import_module(f"sglang.kernels.ops.mamba.{name}")
-
-
 def _channels_first(x: SimpleNamespace, conv: torch.Tensor) -> torch.Tensor:
     return conv.mT if x.family == "kda" else conv
 
 
 def _convolve(x: SimpleNamespace, qkv: torch.Tensor, **options: Any) -> Any:
-    return _mamba("causal_conv1d_triton").causal_conv1d_update(
+    return module("causal_conv1d_triton", "mamba").causal_conv1d_update(
         qkv, _channels_first(x, x.state.conv), x.weights.conv, activation="silu", conv_state_indices=x.slots, **options
     )
 
@@ -84,7 +81,7 @@ def _flashinfer(x: SimpleNamespace) -> Any:
 
 def _peer_tree(x: SimpleNamespace) -> Any:
     """It has no ring for trees."""
-    (out, scratch), scatter = _peer_verify(x, x.snapshots, is_tree=True), _mamba("mamba_state_scatter_triton")
+    (out, scratch), scatter = _peer_verify(x, x.snapshots, is_tree=True), module("mamba_state_scatter_triton", "mamba")
     where = x.slots, x.last_steps, x.rows
     scatter.fused_mamba_state_scatter_with_mask(x.state.recurrent[None], scratch.recurrent[None], *where)
     scatter.fused_conv_window_scatter_with_mask(x.state.conv[None], scratch.conv[None], *where)
@@ -107,13 +104,10 @@ def _tree(x: SimpleNamespace, chunked: bool = False, **options: Any) -> Any:
 def _task(least_bytes: float, ours: Any, peers: dict[str, Call], has_ring: bool) -> Task:
     def check(x: SimpleNamespace, name: str, got: Any) -> bool:
         """Against the XLA reference, which cannot write windows that slide."""
-        x, norm = copy.deepcopy(x), functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
+        x = copy.deepcopy(x)
         if hasattr(x, "scratch"):
             x.scratch = jax.tree.map(torch.Tensor.contiguous, x.scratch)
-        pairs = zip(jax.tree.leaves(got), jax.tree.leaves(ours(x, implementation="xla")[: len(got)]), strict=True)
-        return all(
-            norm(a.reshape(b.shape) - b) < (1e-3 if name.startswith("ours") else 1e-2) * norm(b) for a, b in pairs
-        )
+        return checks.close_in_norm(name, got, ours(x, implementation="xla")[: len(got)])
 
     chunked = {"ours, chunked": functools.partial(ours, chunked=True)} if has_ring else {}
     return Task(least_bytes, {"ours": ours} | peers | chunked, check, updates=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import pallas_kernels as pk
-from bench import peers
+from bench import checks, peers
 from bench.inputs import PAGE
 from bench.task import Call, Case, Task
 from pallas_kernels import bridge
@@ -18,10 +18,6 @@ def _rope(tokens: int, ratio: int = 1) -> pk.Rope:
     angles = 100 * torch.rand(_POSITIONS, 32, device="cuda")
     positions = torch.randint(_POSITIONS, (tokens,), device="cuda")
     return pk.Rope(torch.stack([angles.cos(), angles.sin()], -1).flatten(1), positions, ratio)
-
-
-def _differing(got: torch.Tensor, want: torch.Tensor) -> float:
-    return (got != want).float().mean().item()
 
 
 def store(ratio: int, tokens: int) -> Case:
@@ -54,7 +50,7 @@ def store(ratio: int, tokens: int) -> Case:
     def check(x: Any, name: str, got: torch.Tensor) -> bool:
         fresh = SimpleNamespace(**vars(x) | {"cache": x.cache.clone()})
         if name.startswith("ours"):
-            return _differing(got, ours(fresh, implementation="xla")) < 1e-4
+            return checks.differing(got, ours(fresh, implementation="xla")) < 1e-4
         return torch.equal(got, ours(fresh)) and matches_unfused(x)
 
     graphed: dict[str, Call] = {"ours": ours, "ours, distinct": lambda x: ours(x, distinct=True), "sglang": fused}
@@ -77,7 +73,7 @@ def queries(rows: int) -> Case:
 
     def check(x: Any, name: str, got: Any) -> bool:
         if name == "ours":
-            return max(map(_differing, got, ours(x, implementation="xla"))) < 1e-4
+            return max(map(checks.differing, got, ours(x, implementation="xla"))) < 1e-4
         q, weights = ours(x)
         unpacked = bridge.dequantize_fp4(got[0].view(torch.uint8), got[1].view(torch.uint8).view(-1, 4))
         return torch.equal(unpacked.view_as(q), q) and torch.equal(got[2], weights.float())

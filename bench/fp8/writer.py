@@ -1,13 +1,12 @@
 """The cases of the FP8 writer and of preparing FP8 queries, as each model runs them. Ours must give SGLang's bytes."""
 
-import importlib
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 import pallas_kernels as pk
-from bench import peers
+from bench import checks, peers
 from bench.fp8 import inputs
 from bench.inputs import PAGE
 from bench.task import Case, Task
@@ -26,19 +25,11 @@ _MOST_DIFFERENT = 0.02
 """Of the bytes, from the reference, whose sums have another order."""
 
 
-def _sglang(name: str) -> Any:
-    return importlib.import_module(f"sglang.kernels.ops.{name}")
-
-
-def _differing(got: torch.Tensor, want: torch.Tensor) -> float:
-    return (got.view(torch.uint8) != want.view(torch.uint8)).float().mean().item()
-
-
 def _turn_and_mix(x: torch.Tensor, rope: pk.LeadingRope[torch.Tensor]) -> torch.Tensor:
     """DeepSeek-V3.2's separate kernels, on `[tokens, heads, 128]`. The first works in place, and wants keys too."""
-    turn = _sglang("attention.rope").apply_rope_with_cos_sin_cache_inplace
+    turn = peers.module("rope").apply_rope_with_cos_sin_cache_inplace
     turn(q=x[..., :64], k=x.new_empty(len(x), 1, 64), cos_sin_cache=rope.table, positions=rope.positions, is_neox=True)
-    return _sglang("quantization.hadamard").hadamard_transform(x, scale=128**-0.5)
+    return peers.module("hadamard", "quantization").hadamard_transform(x, scale=128**-0.5)
 
 
 def sglang_store(model: str, x: Any) -> Any:
@@ -48,7 +39,7 @@ def sglang_store(model: str, x: Any) -> Any:
         fused.fused_k_indexer_norm_rope_store(x.keys, x.pages, x.slots, *norm, x.rope.table, x.rope.positions, PAGE)
     else:
         keys = _turn_and_mix(fused.fused_k_indexer_norm_rope(x.keys, *norm, x.still, x.rope.positions)[:, None], x.rope)
-        _sglang("kvcache.dsa_fused_store_index_cache").fused_store_index_k_cache(keys[:, 0], x.pages, x.slots)
+        peers.module("dsa_fused_store_index_cache", "kvcache").fused_store_index_k_cache(keys[:, 0], x.pages, x.slots)
     return x.pages
 
 
@@ -60,7 +51,7 @@ def sglang_queries(model: str, x: Any) -> tuple[torch.Tensor, torch.Tensor]:
         turns = torch.view_as_complex(table.view(-1, 32, 2))
         q, weights = peers.module("dsv4.norm_rope").fused_q_indexer_rope_hadamard_quant(*given, turns, x.rope.positions)
     else:
-        q, scales = _sglang("quantization.act_quant_triton").act_quant(_turn_and_mix(x.q, x.rope), 128, "ue8m0")
+        q, scales = peers.module("act_quant_triton", "quantization").act_quant(_turn_and_mix(x.q, x.rope), 128, "ue8m0")
         weights = scales * x.scaled_weights
     return q, weights[..., 0]
 
@@ -82,7 +73,7 @@ def store(model: str, tokens: int) -> Case:
     def check(x: Any, name: str, got: torch.Tensor) -> bool:
         fresh = SimpleNamespace(**vars(x) | {"pages": x.pages.clone()})
         if name == "ours":
-            return _differing(got, ours(fresh, implementation="xla")) < _MOST_DIFFERENT
+            return checks.differing(got, ours(fresh, implementation="xla")) < _MOST_DIFFERENT
         return torch.equal(got, ours(fresh))
 
     calls = {"ours": ours, "sglang": lambda x: sglang_store(model, x)}
@@ -105,8 +96,8 @@ def queries(model: str, rows: int) -> Case:
     def check(x: Any, name: str, got: Any) -> bool:
         if name == "ours":
             q, weights = ours(x, implementation="xla")
-            return _differing(got[0], q) < _MOST_DIFFERENT and torch.allclose(got[1], weights, rtol=2**-7)
-        return not any(map(_differing, got, ours(x)))
+            return checks.differing(got[0], q) < _MOST_DIFFERENT and torch.allclose(got[1], weights, rtol=2**-7)
+        return not any(map(checks.differing, got, ours(x)))
 
     calls = {"ours": ours, "sglang": lambda x: sglang_queries(model, x)}
     return make, {"fp8 queries": Task(rows * (_HEADS * 390 + 264), calls, check, updates=True)}

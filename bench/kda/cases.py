@@ -5,9 +5,7 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
-import torch
-
+from bench import checks
 from bench.kda import inputs as kda_inputs
 from bench.kda import peers as kda_peers
 from bench.kda.inputs import HEADS, LOWER_BOUND, Layer
@@ -40,12 +38,8 @@ def _commit(x: Layer, **options: Any) -> Any:
 
 def _task(least_bytes: int, ours: Any, others: dict[str, Call]) -> Task:
     def check(x: Layer, name: str, got: Any) -> bool:
-        """Against the XLA reference. SGLang's CuTe kernel rounds in other places."""
         want = ours(copy.deepcopy(x), implementation="xla", **({"norm": True} if "norm" in name else {}))
-        pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
-        limit = 1e-3 if name.startswith("ours") else 1e-2
-        norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
-        return all(norm(a.reshape(b.shape) - b) < limit * norm(b) for a, b in pairs)
+        return checks.close_in_norm(name, got, want)
 
     return Task(least_bytes, {"ours": ours} | others, check, updates=True)
 

@@ -1,15 +1,10 @@
 """SGLang 1.0.1's KDA kernels. Each function returns the output, if there is one, and the pools that it updates."""
 
-import importlib
 from typing import Any
 
 import pallas_kernels as pk
 from bench.kda.inputs import LOWER_BOUND, Layer
 from bench.peers import module
-
-
-def _mamba(name: str) -> Any:
-    return importlib.import_module(f"sglang.kernels.ops.mamba.{name}")
 
 
 def _ring(x: Layer) -> dict[str, Any]:
@@ -27,7 +22,7 @@ def _one_sequence(x: Any) -> Any:
 
 
 def _two_kernels(x: Layer, for_conv: dict[str, Any], for_recurrence: dict[str, Any]) -> Any:
-    convolved = _mamba("causal_conv1d_triton").causal_conv1d_update(
+    convolved = module("causal_conv1d_triton", "mamba").causal_conv1d_update(
         x.qkv.mT, x.state.conv.mT, x.weights.conv, activation="silu", conv_state_indices=x.slots, **for_conv
     )
     q, k, v = convolved.mT.reshape(1, -1, 3, *x.gate.shape[2:]).unbind(2)
@@ -87,7 +82,7 @@ def cute_verify(x: Layer) -> Any:
 
 
 def commit(x: Layer) -> Any:
-    scatter, scratch = _mamba("mamba_state_scatter_triton"), x.scratch
+    scatter, scratch = module("mamba_state_scatter_triton", "mamba"), x.scratch
     if isinstance(scratch, pk.KdaRing):
         module("linear.kda_replayssm_spec_decode").commit_kda_replayssm_spec_all_layers(
             x.state.recurrent, scratch.v, scratch.k, scratch.log_decay, scratch.beta, x.slots, x.accepted,
