@@ -32,6 +32,7 @@ from tests.fp8 import support as fp8_support
 from tests.guarded import Guards
 from tests.kda import support as kda_support
 from tests.random_calls import NAMES, random_call
+from tests.real_sizes import CASES
 from tests.support import BF16, CHILD_PATH, E4M3, ints, problem, random_scores
 
 SHAPES, PARTS, ATTEMPTS, PATIENCE_SECONDS = 4, 6, 3, 300
@@ -142,7 +143,7 @@ def under(tool, job):
 
 
 def judge(tool, planted, *parts):
-    wanted = {step.kernel.body.__name__ for case in offline.CASES.values() for step in offline.record(H100, *case)}
+    wanted = {step.kernel.body.__name__ for case in CASES.values() for step in offline.record(H100, *case)}
     ran = [name for part in parts for name in re.findall(r"^ran (\w+)", part.stdout, re.MULTILINE)]
     complaints = [part.stdout[-4000:] for part in parts if part.returncode]
     complaints += [f"{name} did not run" for name in wanted - set(ran)]

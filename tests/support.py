@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import pathlib
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -11,6 +12,7 @@ from unittest import mock
 import jax
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 
 import pallas_kernels as pk
@@ -30,6 +32,9 @@ SMALL_SLAB = 64
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 _AS_BITS = {torch.bfloat16: BF16, torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2}
 INT_MAX = 2**31 - 1
+AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
+COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute")
+BOTH = pytest.mark.parametrize("implementation", ["pallas", "xla"])
 
 
 def assert_bar_ends_full(printed, total):

@@ -15,10 +15,10 @@ from tests.blocks import support as blocks_support
 from tests.calls import CALLS
 from tests.indexer.support import ragged
 from tests.kda import support as kda_support
-from tests.kda.support import assert_close
-from tests.kda.test_engine import envelope, on_device
+from tests.kda.support import assert_close, envelope, on_device
 from tests.support import (
     BF16,
+    BOTH,
     DEVICE,
     E4M3,
     ON_GPU,
@@ -36,7 +36,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.usefixtures("kernels")
-BOTH = pytest.mark.parametrize("implementation", ["pallas", "xla"])
 F16, F32 = np.float16, np.float32
 changed = dataclasses.replace
 
@@ -102,7 +101,7 @@ def test_int64_tables_and_lists(implementation, table_page):
     assert_same(ops.keep_tails(lists.astype(np.int64), ints(0, 2), ints(0, 1), rows=1), lists[1:])
 
 
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 def test_indices_and_parameters_with_surplus_axes(framework, implementation):
     ops, (x, _) = Ops(framework, implementation), ragged([2, 2], [90, 9], 128, heads=8)
@@ -148,7 +147,7 @@ def verify_commit_decode(x, ops):
     return out, scratch, state, x.replace(state=state).decode(ops)
 
 
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 @pytest.mark.parametrize(("framework", "ring", "dtype"), [("jax", False, BF16), ("torch", True, F32)])
 def test_conv_states_with_channels_first(framework, implementation, ring, dtype):
     x, ops = kda_support.problem([2, -1, 0], 3, heads=1, ring=ring), Ops(framework, implementation)

@@ -10,7 +10,7 @@ import torch
 import pallas_kernels.bridge  # noqa: F401 - it defines the custom ops
 from tests import released
 from tests.kda.support import assert_close
-from tests.support import ROOT, Ops, assert_same, golden, run_python
+from tests.support import BOTH, ROOT, Ops, assert_same, golden, run_python
 
 GOLDEN = ROOT / "tests" / "golden"
 NAMES = json.loads((GOLDEN / "released_names.json").read_text())
@@ -71,7 +71,7 @@ def test_an_op_written_from_the_first_manual_still_runs():
     run_python(GOLDEN / "released_adding_an_op.txt")  # It asserts its own results.
 
 
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 @pytest.mark.parametrize("kind", ["snapshots", "ring"])
 def test_stored_caches_and_pools_are_read_and_written_as_they_were(kernels, kind, implementation):
     ops, stored = Ops("torch", implementation), golden("released_pools")

@@ -12,7 +12,8 @@ from pallas_kernels import dispatch, source
 from pallas_kernels.gpu import unstable
 from pallas_kernels.gpu.devices import EXAMPLES, H100
 from tests.forks import run_forked
-from tests.offline import CASES, EACH_KERNEL, IN_TILES, blocks, layer, plain, record
+from tests.offline import record
+from tests.real_sizes import CASES, EACH_KERNEL, IN_TILES, blocks, layer, plain
 from tests.support import ON_GPU, ROOT
 
 RUNS = {"sm90": [*EACH_KERNEL, *IN_TILES], "sm90-more": [name for name in CASES if name not in EACH_KERNEL]}
@@ -44,7 +45,8 @@ def test_a_multiprocessor_has_room_for_its_part_of_a_scorer_and_no_more(architec
 
 def compiled(cache, device, names):
     """The log of compiling some cases. pytest's cache keeps it until the source or the toolchain changes."""
-    files = [(ROOT / path).read_bytes() for path in ("tests/offline.py", "tests/driver_stub.c", "uv.lock")]
+    paths = "tests/offline.py", "tests/real_sizes.py", "tests/driver_stub.c", "uv.lock"
+    files = [(ROOT / path).read_bytes() for path in paths]
     key, entry = f"offline/{device.architecture}-{names[0]}", (source.digest(), jax.__version__, files, names)
     digest = hashlib.sha256(repr(entry).encode()).hexdigest()
     if (log := cache.get(key, {}).get(digest)) is None:

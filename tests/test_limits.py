@@ -11,7 +11,7 @@ import pallas_kernels as pk
 from pallas_kernels import bridge, checks
 from pallas_kernels.bridge.arguments import torch_dtype
 from pallas_kernels.gpu.launcher import Launcher
-from tests.offline import shaped
+from tests.real_sizes import shaped
 from tests.support import DEVICE, map_arrays
 
 

@@ -1,4 +1,4 @@
-"""Random calls of every op against its reference: 3,250 on a GPU, and a few small ones in the interpreter."""
+"""Random calls of every op against its reference: 130 of each on a GPU, and a few small ones in the interpreter."""
 
 import jax
 import numpy as np
@@ -6,39 +6,14 @@ import pytest
 import torch
 
 from pallas_kernels import bridge
-from pallas_kernels.op import OPS
-from tests.attention.support import assert_attends_alike
-from tests.delta.support import assert_as_chunks_allow
+from tests.agreement import assert_agree, reference
 from tests.guarded import Guards
-from tests.kda.support import assert_close
 from tests.random_calls import NAMES, random_call
-from tests.support import ON_GPU, REFERENCE, Ops, arrays, assert_same, has_kernels, map_arrays, tensors
+from tests.support import ON_GPU, Ops, arrays, has_kernels, map_arrays, tensors
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SHAPES, DRAWS, SCALE = (10, 13, 1) if ON_GPU else (1, 2, 1 / 64)
 MAY_HAVE_SURPLUS = "top_k", "best_candidates", "keep_tails", "merge_best_blocks"
-
-
-def reference(name, arguments):
-    with jax.default_device(jax.devices("cpu")[0]):
-        return getattr(REFERENCE, name)(**arguments)
-
-
-def assert_agree(name, arguments, got, want):
-    """Exactly, but for the ops that take exponentials."""
-    if arguments.get("score") == "lse":
-        np.testing.assert_allclose(got, want, rtol=2e-6, atol=2e-6)
-    elif name.endswith("attention"):
-        assert_attends_alike(got, want)
-    elif name == "kda_commit":
-        assert_close(got, want, arguments["state"])
-    elif name.endswith("prefill"):
-        assert_as_chunks_allow(got, want, arguments["state"])
-    elif name.startswith(("kda", "gdn")):
-        assert_close(got[0], want[0])
-        assert_close(got[1], want[1], arguments[OPS[name].updates])
-    else:
-        assert_same(got, want)
 
 
 def with_surplus(x):

@@ -11,10 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import pallas_kernels as pk
 from pallas_kernels import bridge
 from tests.calls import CALLS
-from tests.support import BF16, DEVICE, REFERENCE, Ops, arrays, assert_same, ints, problem, stable_top_k, tensors
+from tests.support import BF16, BOTH, DEVICE, REFERENCE, Ops, arrays, assert_same, ints, problem, stable_top_k, tensors
 
 pytestmark = pytest.mark.usefixtures("kernels")
-BOTH = pytest.mark.parametrize("implementation", ["pallas", "xla"])
 EAGER_AND_COMPILED = pytest.mark.parametrize(
     "wrap", [lambda f: f, torch.compile(fullgraph=True, backend="aot_eager")], ids=["eager", "compiled"]
 )
@@ -151,7 +150,7 @@ def test_a_graph_that_is_recorded_while_warming_up_has_the_kernel():
         assert_same(select(x := scores(3, 777)) - 1, stable_top_k(arrays(x), 7))
 
 
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 @pytest.mark.parametrize("neighbour", [127, 200, 255])
 @pytest.mark.parametrize("length", [1, 3])
 def test_scale_bytes_0_and_255_whatever_their_neighbours(implementation, neighbour, length):

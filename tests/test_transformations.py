@@ -5,7 +5,6 @@ The mesh has two host devices, or the one GPU. `test_xla_programs` compiles for 
 
 import dataclasses
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +15,11 @@ from jax import lax
 import pallas_kernels as pk
 from pallas_kernels import dispatch
 from pallas_kernels.gpu.devices import A100
+from tests.agreement import assert_agree
 from tests.calls import CALLS
 from tests.fp8 import support as fp8_support
-from tests.support import ON_GPU, arrays, assert_same, ints, problem, random_scores
-from tests.test_random import assert_agree
+from tests.support import AUTO, COLLECTIVE, EXPLICIT, ON_GPU, arrays, assert_same, ints, problem, random_scores
 
-AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
-COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute")
 LAYER = vars(problem([300, 65], 320))
 EVERY = CALLS | {
     "top_k": CALLS["top_k"] | dict(order="score"),

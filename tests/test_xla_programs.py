@@ -12,8 +12,7 @@ import pallas_kernels as pk
 from pallas_kernels import dispatch, drop_in
 from pallas_kernels.gpu.devices import H100
 from tests.fp8 import support as fp8_support
-from tests.support import map_arrays, problem
-from tests.test_transformations import AUTO, COLLECTIVE, EXPLICIT
+from tests.support import AUTO, COLLECTIVE, EXPLICIT, map_arrays, problem
 
 DESCRIPTION = f"""
     platform_name: "CUDA"  device_description_str: "{H100.name}"  dnn_version_info {{ major: 9 minor: 10 }}

@@ -11,14 +11,28 @@ from hypothesis import strategies as st
 import pallas_kernels as pk
 from pallas_kernels import bridge
 from tests.blocks.support import awkward_problem, by_sorting, problem
-from tests.support import BF16, DEVICE, E4M3, E5M2, INT_MAX, REFERENCE, Ops, assert_same, golden, ints, padded, tensors
+from tests.support import (
+    BF16,
+    BOTH,
+    DEVICE,
+    E4M3,
+    E5M2,
+    INT_MAX,
+    REFERENCE,
+    Ops,
+    assert_same,
+    golden,
+    ints,
+    padded,
+    tensors,
+)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 DTYPES = [(BF16, BF16), (np.float16, np.float16), (BF16, E4M3), (np.float16, E4M3), (BF16, E5M2), (E4M3, E4M3)]
 LOWEST = np.finfo(np.float32).min
 
 
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 @pytest.mark.parametrize("score", ["max", "lse"])
 @pytest.mark.parametrize("name", ["minimax_bf16", "minimax_fp8"])
 def test_golden(name, score, implementation):
@@ -86,7 +100,7 @@ def test_every_fp8_value_is_widened_exactly(torch_ops, dtypes):
 
 
 @pytest.mark.parametrize("score", ["max", "lse"])
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 def test_nan_ranks_lowest_and_an_invisible_block_displaces_none(score, implementation):
     ops, keys = Ops("torch", implementation), np.ones((4, 128, 128), BF16)
     keys[0], keys[2, 5, 0], keys[3, 9, 0] = np.nan, np.inf, np.nan
@@ -131,7 +145,7 @@ def test_layers_and_no_rows(ops):
     assert ops.select_blocks(*problem([], 768)).shape == (4, 0, 16)
 
 
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 def test_an_engines_views_and_a_larger_output(implementation):
     x = problem([2500, 0, 129], 2560)
     q, keys, table, lengths = tensors(list(x))

@@ -11,6 +11,7 @@ import torch
 import pallas_kernels as pk
 from pallas_kernels import bridge, reference
 from tests.support import (
+    BOTH,
     DEVICE,
     REFERENCE,
     arrays,
@@ -79,7 +80,7 @@ def test_scores_at_any_address_and_row_stride(dtype):
     assert_same(bridge.best_candidates(scores, tensors(lengths), num_candidates=20), want)
 
 
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 def test_outputs_get_minus_one_in_surplus_rows_and_columns_and_nothing_beyond(implementation):
     x = problem([700, 3], 1024)
     room = torch.full((3, 6, 80), GUARD, dtype=torch.int32, device=DEVICE)

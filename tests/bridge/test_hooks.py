@@ -28,7 +28,9 @@ def test_a_failure_is_not_taken_for_a_refusal():
         Hook("test", lambda x: 1 / x)(lambda x: "theirs", 0)
 
 
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
 @pytest.mark.parametrize("setting", ["", "0"])
-def test_the_entry_point_imports_nothing_while_the_plugin_is_off(setting):
-    code = "import sys, pallas_kernels.plugins as p; p.sglang(); print({'jax', 'torch', 'numpy'} & set(sys.modules))"
-    assert run_python("-c", code, PALLAS_KERNELS_SGLANG=setting).strip() == "set()"
+def test_an_entry_point_imports_nothing_while_its_plugin_is_off(engine, setting):
+    heavy = {"jax", "torch", "numpy", engine}
+    code = f"import sys, pallas_kernels.plugins as p; p.{engine}(); print({heavy} & sys.modules.keys())"
+    assert run_python("-c", code, **{f"PALLAS_KERNELS_{engine.upper()}": setting}) == "set()\n"

@@ -14,6 +14,7 @@ from pallas_kernels.gpu.devices import EXAMPLES, H100
 from tests import offline
 from tests.calls import CALLS
 from tests.forks import run_forked
+from tests.real_sizes import CASES
 from tests.support import ON_GPU, ROOT, Ops, assert_bar_ends_full, assert_same, run_python, stable_top_k, tensors
 
 
@@ -38,10 +39,7 @@ def test_calls_follow_the_tensors_device_and_a_second_process_lowers_nothing(fol
 
 def test_a_description_tells_kernels_apart_and_holds_no_address():
     kernels = {
-        step.kernel
-        for gpu in EXAMPLES.values()
-        for case in offline.CASES.values()
-        for step in offline.record(gpu, *case)
+        step.kernel for gpu in EXAMPLES.values() for case in CASES.values() for step in offline.record(gpu, *case)
     }
     descriptions = {kernel.description for kernel in kernels}
     assert len(descriptions) == len(kernels) and not any(" at 0x" in text for text in descriptions)
@@ -83,7 +81,7 @@ print("got", cache.fetch("a", lambda: ({during}, b"{name}")[1]).decode())
 
 def test_a_kernel_from_outside_the_package_is_not_kept(folder, monkeypatch):
     monkeypatch.setattr(compiler, "lower", lambda kernel, device: b"module")
-    kernel = offline.record(H100, *offline.CASES["tails"])[0].kernel
+    kernel = offline.record(H100, *CASES["tails"])[0].kernel
     compiler.module_of(dataclasses.replace(kernel, body=lambda block: None), H100)
     assert not entries(folder)
     for assembler in (87, 90, 90):

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 import pallas_kernels as pk
 from pallas_kernels import bridge
-from tests.support import BF16, REFERENCE, Ops, assert_same, golden, ints, tensors
+from tests.support import BF16, BOTH, REFERENCE, Ops, assert_same, golden, ints, tensors
 
 GRID = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 @pytest.mark.parametrize(("ties", "suffix"), [("even", "rne"), ("zero", "ties_to_zero")])
 def test_golden(framework, implementation, ties, suffix):
@@ -59,7 +59,7 @@ def test_a_donated_cache_is_updated_in_place():
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 def test_the_bridge_updates_the_callers_tensor(implementation):
     cache, keys, slots = tensors((np.zeros((4, 64, 1, 68), np.uint8), np.ones((1, 128), BF16), np.int64([70])))
     assert bridge.store_fp4_keys(cache, keys, slots, implementation=implementation) is cache

@@ -20,6 +20,7 @@ from pallas_kernels.gpu.launcher import bind
 from pallas_kernels.op import Op, no_results
 from pallas_kernels.records import PageTable, SlotList, TokenTable
 from tests import offline
+from tests.real_sizes import IN_TILES
 from tests.support import BF16, DEVICE, ON_GPU, assert_same, ints, recording_kernels, run_python, tensors
 
 ON_HOPPER = pytest.mark.parametrize("kernels", ["sm90"], indirect=True)
@@ -111,7 +112,7 @@ def test_another_architecture_gets_xla_or_one_error():
 
 def test_the_lowered_kernel_is_cached(tmp_path, monkeypatch):
     monkeypatch.setenv(cache.SETTING, str(tmp_path))
-    (step,), (again,) = (offline.record(H100, *offline.IN_TILES["page_scores"]) for _ in range(2))
+    (step,), (again,) = (offline.record(H100, *IN_TILES["page_scores"]) for _ in range(2))
     module = compiler.module_of(step.kernel, H100)
     monkeypatch.setattr(compiler, "lower", pytest.fail)
     assert compiler.module_of(again.kernel, H100) == module and " at 0x" not in step.kernel.description

@@ -19,6 +19,7 @@ from tests import offline
 from tests.calls import CALLS
 from tests.forks import run_forked
 from tests.kda.support import assert_close
+from tests.real_sizes import CASES
 from tests.support import ON_GPU, REFERENCE, Ops, assert_same, random_scores, stable_top_k
 
 STUBBED = pytest.mark.skipif(ON_GPU, reason="the stub driver stands in for a GPU")
@@ -89,7 +90,7 @@ def test_an_obstacle_gives_xla_or_one_error(changes, obstacle):
 @pytest.mark.parametrize("limit", [1, 3, 7])
 def test_a_slice_of_a_gpu_gets_clusters_that_it_can_hold(limit):
     device = dataclasses.replace(H100, multiprocessors=132 if ON_GPU else 32, cluster_limit=limit)
-    assert max(x.kernel.cluster for case in offline.CASES.values() for x in offline.record(device, *case)) <= limit
+    assert max(x.kernel.cluster for case in CASES.values() for x in offline.record(device, *case)) <= limit
     with dispatch.targeting(device, interpreted=not ON_GPU):
         assert_close(*(ops.kda_decode(**CALLS["kda_decode"]) for ops in (Ops("torch"), REFERENCE)))
         assert_same(Ops("torch").top_k(scores := random_scores(0, 1, 70000, "f4"), 99), stable_top_k(scores, 99))

@@ -25,14 +25,13 @@ from pallas_kernels.gpu.jax_launcher import JaxLauncher
 from pallas_kernels.gpu.kernel import Kernel
 from pallas_kernels.gpu.machine import Machine
 from pallas_kernels.gpu.ptx import numbered
+from tests.agreement import assert_agree, reference
 from tests.blocks import support as blocks_support
 from tests.calls import CALLS
 from tests.gpu import ptx_digests
-from tests.indexer.support import ragged
+from tests.indexer.support import ragged, with_scales
 from tests.kda import support as kda_support
-from tests.scoring.test_integers import with_scales
 from tests.support import BF16, E5M2, SMALL_GPU, Ops, arrays, map_arrays, problem, random_scores, tensors, vectors
-from tests.test_random import assert_agree, reference
 
 F16, THREADS, CTAS = np.float16, 128, 4
 TOUCHES_MEMORY = re.compile(r"\b(ld|st|cp|atom|red|wgmma|prefetch)\.")

@@ -39,3 +39,10 @@ def layers(ops, x, k=32, num_candidates=12, **options):
     source, blocks = ops.select_and_publish(q, *rest, k=k, num_candidates=num_candidates, **options)
     consumer = ops.select_from_candidates(-q, *rest, blocks, k=k, **options)
     return ops.select_dense(q, *rest, k=k, **options), source, blocks, consumer
+
+
+def with_scales(x, least, spread, seed=0):
+    """A page's keys have scales from its entry of `least` to `spread` above, and some have both ends."""
+    cache, least, page = x.cache.copy(), np.resize(least, len(x.cache))[:, None], x.cache.shape[1] // 68
+    cache[:, 64 * page :] = least + np.random.default_rng(seed).integers(0, spread + 1, (len(cache), 4 * page))
+    return x.replace(cache=cache)

@@ -4,9 +4,10 @@ import dataclasses
 
 import jax
 import numpy as np
+import torch
 
 import pallas_kernels as pk
-from tests.support import BF16, assert_same, ints, map_arrays
+from tests.support import BF16, DEVICE, assert_same, ints, map_arrays, tensors
 
 F32 = np.float32
 
@@ -155,3 +156,18 @@ def assert_near_float64(x, request, out, states, round_conv=True):
     assert (length(states.astype(np.float64) - exact)[..., 0] <= errors + stored).all()
     if states.dtype == F32 and not round_conv:  # Roundings do not conspire, so on the whole a few units remain.
         assert np.linalg.norm(states - exact) < 16 * UNIT * np.linalg.norm(exact)
+
+
+def on_device(x):
+    return x.replace(**tensors(vars(x)))
+
+
+def envelope(record, pitch):
+    """A copy of pools `[layers, rows, ...]` in one buffer, in which a row holds every member's layers, then a gap."""
+    members, tree = jax.tree.flatten(record)
+    room, start, views = torch.full((members[0].shape[1], pitch), 0x5A, dtype=torch.uint8, device=DEVICE), 16, []
+    for x in members:
+        end = start + x[:, 0].nbytes
+        views.append(room[:, start:end].view(x.dtype).unflatten(1, x[:, 0].shape).transpose(0, 1).copy_(x))
+        start = (end + 31) & -16
+    return room, tree.unflatten(views)

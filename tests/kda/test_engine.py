@@ -13,28 +13,13 @@ import pallas_kernels as pk
 from pallas_kernels import bridge, dispatch
 from pallas_kernels.gpu import unstable
 from pallas_kernels.gpu.devices import H100
-from tests.kda.support import F32, assert_close, problem
+from tests.kda.support import F32, assert_close, envelope, on_device, problem
 from tests.support import BF16, DEVICE, ON_GPU, REFERENCE, assert_same, ints, map_arrays, tensors
-
-
-def on_device(x):
-    return x.replace(**tensors(vars(x)))
 
 
 def decode(x, module=bridge, **options):
     qkv, gate, beta, own = map_arrays(lambda a: a[:, 0], (x.qkv, x.gate, x.beta, x.options), type(x.qkv))
     return module.kda_decode(qkv, gate, beta, x.weights, x.state, x.slots, **own | options)
-
-
-def envelope(record, pitch):
-    """A copy of pools `[layers, rows, ...]` in one buffer, in which a row holds every member's layers, then a gap."""
-    members, tree = jax.tree.flatten(record)
-    room, start, views = torch.full((members[0].shape[1], pitch), 0x5A, dtype=torch.uint8, device=DEVICE), 16, []
-    for x in members:
-        end = start + x[:, 0].nbytes
-        views.append(room[:, start:end].view(x.dtype).unflatten(1, x[:, 0].shape).transpose(0, 1).copy_(x))
-        start = (end + 31) & -16
-    return room, tree.unflatten(views)
 
 
 @pytest.mark.parametrize(("dtype", "ring"), [(F32, True), (BF16, False)])
@@ -219,8 +204,7 @@ GOOD = problem([1, 0], 2, heads=1)
 RING = problem([1, 0], 2, heads=1, ring=True).scratch
 
 
-def changed(record, **members):
-    return dataclasses.replace(record, **members)
+changed = dataclasses.replace
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import pallas_kernels as pk
 from tests.kda.support import F32, assert_close, assert_near_float64, problem
-from tests.support import BF16, INT_MAX, ON_GPU, REFERENCE, Ops, assert_same, golden, ints, map_arrays
+from tests.support import BF16, BOTH, INT_MAX, ON_GPU, REFERENCE, Ops, assert_same, golden, ints, map_arrays
 
 SEEDS = st.integers(0, 2**16)
 SLOTS = st.permutations([0, 1, 2, 3, -1, -1, 5, INT_MAX]).map(lambda slots: slots[:3])
@@ -60,7 +60,7 @@ def test_commit_matches_the_reference(ops, ring, dtype, layers, slots, rows, acc
     assert_same(*((got.conv, want.conv) if ring else (got, want)))
 
 
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 @pytest.mark.parametrize(
     ("variant", "round_conv"), [(dict(tokens=16), True), (VARIANTS[1], True), (VARIANTS[1] | {"dtype": F32}, False)]
 )
@@ -204,7 +204,7 @@ def test_nan_in_padding_reaches_nothing(torch_ops):
     assert_same(x.verify(torch_ops), want)
 
 
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 def test_layers(kernels, framework, implementation):
     ops, x = Ops(framework, implementation), problem([1, 0], 1, heads=1, ring=True, layers=(3,))

@@ -9,18 +9,11 @@ from hypothesis import strategies as st
 
 from pallas_kernels import bridge, dispatch
 from pallas_kernels.gpu import tensor_core
-from tests.indexer.support import ragged
+from tests.indexer.support import ragged, with_scales
 from tests.support import BF16, REFERENCE, SMALL_GPU, assert_same, problem, tensors
 
 pytestmark = pytest.mark.usefixtures("kernels")
 PAGE = 64
-
-
-def with_scales(x, least, spread, seed=0):
-    """A page's keys have scales from its entry of `least` to `spread` above, and some have both ends."""
-    cache, least = x.cache.copy(), np.resize(least, len(x.cache))[:, None]
-    cache[:, 64 * PAGE :] = least + np.random.default_rng(seed).integers(0, spread + 1, (len(cache), 4 * PAGE))
-    return x.replace(cache=cache)
 
 
 def assert_same_bits(ops, x, rows):

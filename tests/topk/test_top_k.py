@@ -9,6 +9,7 @@ import pallas_kernels as pk
 from pallas_kernels import bridge
 from tests.support import (
     BF16,
+    BOTH,
     INT_MAX,
     ON_GPU,
     REFERENCE,
@@ -199,7 +200,7 @@ def test_no_rows(ops):
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@BOTH
 class TestTransformations:
     def test_vmap(self, implementation):
         scores, lengths = random_scores(0, 24, 300, np.float32).reshape(2, 3, 4, 300), ints(300, 5, 77, 0)

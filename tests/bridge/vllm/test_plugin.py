@@ -18,8 +18,3 @@ CHECKS = [
 def test_in_a_worker(check):
     printed = run_python("-m", "tests.bridge.vllm", check, **{} if ON_GPU else dict(TRITON_INTERPRET="1"))
     assert "pallas-kernels is ready" in printed and "could not warm up" not in printed and "leaves out" not in printed
-
-
-def test_unless_asked_the_entry_point_imports_nothing():
-    program = "import sys, pallas_kernels.plugins as x; x.vllm(); print({'jax', 'torch', 'vllm'} & sys.modules.keys())"
-    assert run_python("-c", program, PALLAS_KERNELS_VLLM="0") == "set()\n"
