@@ -51,6 +51,26 @@ def kda(tokens):
     return dict(weights=weights, state=state, scratch=scratch, lower_bound=-5.0, **inputs)
 
 
+def gdn(tokens, columns=3, **more):
+    weights = pk.KdaWeights(f32(384, 4), f32(1), f32(1))
+    inputs = dict(qkv=bf16(1, tokens, 384), gate=bf16(1, tokens, 1), beta=bf16(1, tokens, 1), slots=i32(1))
+    return dict(weights=weights, state=pk.KdaState(f32(1, 1, 128, 128), bf16(1, columns, 384)), **inputs, **more)
+
+
+def tree(nodes):
+    x = kda(1)
+    return dict(state=x["state"], scratch=x["scratch"], slots=i32(1), accepted=i32(1), parents=i32(1, nodes))
+
+
+def latent(**changes):
+    return dict(q=bf16(1, 4, 576), cache=bf16(9, 576), slots=i32(1, 9), scale=1.0) | changes
+
+
+def over_blocks(count, block_size):
+    pools = dict(k=bf16(9, 1, 128), v=bf16(9, 1, 128), table=pk.TokenTable(i32(1, 9)), lengths=i32(1))
+    return dict(q=bf16(1, 4, 128), blocks=i32(1, 1, count), block_size=block_size, **pools)
+
+
 def queries(rows=1, ratio=1):
     return dict(q=bf16(rows, 1, 128), weights=bf16(rows, 1), rope=pk.Rope(f32(1, 64), i32(rows), ratio), weight_scale=1)
 
@@ -96,6 +116,14 @@ LIMITS = [
     ("local_best_blocks", "scores", 2048, lambda n: dict(scores=f32(1, 1, n), world=8)),
     ("merge_best_blocks", "candidates", 128, lambda n: dict(candidates=i32(8, 1, 1, n, 2))),
     ("kda_verify", "qkv", 64, kda),
+    ("kda_commit", "parents", 64, tree),
+    ("gdn_verify", "qkv", 64, lambda n: gdn(n, scratch=kda(1)["scratch"])),
+    ("gdn_decode", "qkv", 16, lambda n: gdn(n, n + 2, token_slots=i32(1, n), accepted=i32(1))),
+    ("expand_pooled", "pool_size", 128, lambda n: dict(picks=i32(1, 9), lengths=i32(1), pool_size=n)),
+    ("sparse_attention", "slots", 2**21, lambda n: latent(slots=i32(1, n))),
+    ("sparse_attention", "extra_slots", 2**21, lambda n: latent(extra_cache=bf16(9, 576), extra_slots=i32(1, n))),
+    ("block_attention", "blocks", 2**14, lambda n: over_blocks(n, 128)),
+    ("block_attention", "block_size", 2**21, lambda n: over_blocks(1, n)),
 ]
 
 
