@@ -1,5 +1,6 @@
 """Every stated limit: the checks accept it, and both front ends refuse one more before anything is built or held."""
 
+import math
 from unittest import mock
 
 import jax
@@ -44,22 +45,18 @@ def blocks(heads=1, **changes):
     return dict(q=bf16(1, heads, 128), keys=bf16(9, 128), table=pk.TokenTable(i32(1, 9)), lengths=i32(1)) | changes
 
 
-def kda(tokens):
-    weights, state = pk.KdaWeights(f32(384, 4), f32(1), f32(128)), pk.KdaState(f32(1, 1, 128, 128), bf16(1, 3, 384))
-    inputs = dict(qkv=bf16(1, tokens, 384), gate=bf16(1, tokens, 1, 128), beta=bf16(1, tokens, 1), slots=i32(1))
-    scratch = pk.KdaSnapshots(f32(1, 99, 1, 128, 128), bf16(1, 99, 3, 384))
-    return dict(weights=weights, state=state, scratch=scratch, lower_bound=-5.0, **inputs)
+def delta(tokens, *per_head, columns=3):
+    """KDA's gate has 128 values `per_head`."""
+    weights = pk.KdaWeights(f32(384, 4), f32(1), f32(math.prod(per_head)))
+    inputs = dict(qkv=bf16(1, tokens, 384), gate=bf16(1, tokens, 1, *per_head), beta=bf16(1, tokens, 1), slots=i32(1))
+    return dict(weights=weights, state=pk.KdaState(f32(1, 1, 128, 128), bf16(1, columns, 384)), **inputs)
 
 
-def gdn(tokens, columns=3, **more):
-    weights = pk.KdaWeights(f32(384, 4), f32(1), f32(1))
-    inputs = dict(qkv=bf16(1, tokens, 384), gate=bf16(1, tokens, 1), beta=bf16(1, tokens, 1), slots=i32(1))
-    return dict(weights=weights, state=pk.KdaState(f32(1, 1, 128, 128), bf16(1, columns, 384)), **inputs, **more)
+SNAPSHOTS = pk.KdaSnapshots(f32(1, 99, 1, 128, 128), bf16(1, 99, 3, 384))
 
 
 def tree(nodes):
-    x = kda(1)
-    return dict(state=x["state"], scratch=x["scratch"], slots=i32(1), accepted=i32(1), parents=i32(1, nodes))
+    return dict(state=delta(1)["state"], scratch=SNAPSHOTS, slots=i32(1), accepted=i32(1), parents=i32(1, nodes))
 
 
 def latent(**changes):
@@ -115,10 +112,10 @@ LIMITS = [
     ("local_best_blocks", "k", 128, lambda n: dict(scores=f32(1, 1, 9), k=n, world=8)),
     ("local_best_blocks", "scores", 2048, lambda n: dict(scores=f32(1, 1, n), world=8)),
     ("merge_best_blocks", "candidates", 128, lambda n: dict(candidates=i32(8, 1, 1, n, 2))),
-    ("kda_verify", "qkv", 64, kda),
+    ("kda_verify", "qkv", 64, lambda n: delta(n, 128) | dict(scratch=SNAPSHOTS, lower_bound=-5.0)),
     ("kda_commit", "parents", 64, tree),
-    ("gdn_verify", "qkv", 64, lambda n: gdn(n, scratch=kda(1)["scratch"])),
-    ("gdn_decode", "qkv", 16, lambda n: gdn(n, n + 2, token_slots=i32(1, n), accepted=i32(1))),
+    ("gdn_verify", "qkv", 64, lambda n: delta(n) | dict(scratch=SNAPSHOTS)),
+    ("gdn_decode", "qkv", 16, lambda n: delta(n, columns=n + 2) | dict(token_slots=i32(1, n), accepted=i32(1))),
     ("expand_pooled", "pool_size", 128, lambda n: dict(picks=i32(1, 9), lengths=i32(1), pool_size=n)),
     ("sparse_attention", "slots", 2**21, lambda n: latent(slots=i32(1, n))),
     ("sparse_attention", "extra_slots", 2**21, lambda n: latent(extra_cache=bf16(9, 576), extra_slots=i32(1, n))),
